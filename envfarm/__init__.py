@@ -1,0 +1,34 @@
+"""A farm of microVM environments and a reward harness for training coding agents.
+
+The names in `__all__` are the public API. They load on first use, so the CLI starts fast.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from envfarm.episode import Score
+    from envfarm.errors import FarmError, GuestError, InputError
+    from envfarm.farm.farm import Farm
+    from envfarm.grading.grader import Attempt, Grader
+    from envfarm.task import Task
+
+__all__ = ["Attempt", "Farm", "FarmError", "Grader", "GuestError", "InputError", "Score", "Task"]
+
+_MODULES = {
+    "Attempt": "grading.grader",
+    "Farm": "farm.farm",
+    "FarmError": "errors",
+    "Grader": "grading.grader",
+    "GuestError": "errors",
+    "InputError": "errors",
+    "Score": "episode",
+    "Task": "task",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'envfarm' has no attribute {name!r}")
+        return getattr(import_module(f"envfarm.{_MODULES[name]}"), name)

@@ -1,0 +1,117 @@
+"""The run config: every key, its default and its bounds."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from envfarm.inputs import Strict
+
+MAX_GROUP_SIZE = 128
+
+Count = Annotated[int, Field(ge=1, le=10**9)]
+Positive = Annotated[float, Field(gt=0)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+class _Table(Strict):
+    # TOML has types, so `turns = true` or `steps = "3"` is a mistake and not a spelling.
+    model_config = ConfigDict(strict=True)
+
+
+class FarmConfig(_Table):
+    backend: str = "auto"
+    memory_mib: Count | None = None
+    cpu_slots: Count | None = None
+    vm_memory_mib: int = Field(default=512, ge=256, le=3072)
+
+
+class Limits(_Table):
+    turns: Count = 50
+    tokens: Count = 32768
+    seconds: Positive = 1800.0
+    reply_seconds: Positive = 3600.0
+
+
+class Errors(_Table):
+    retries: int = Field(default=2, ge=0, le=20)
+    budget: float = Field(default=0.1, ge=0, le=1)
+
+
+class Sampling(_Table):
+    temperature: float = Field(default=1.0, ge=0.01, le=10)
+    turn_tokens: Count = 1024
+    batch_size: Count = 32
+    device: str = "auto"
+    threads: Count | None = None
+
+
+class Train(_Table):
+    trainer: str = "grpo"
+    steps: Count = 100
+    groups_per_step: Count = 4
+    learning_rate: Positive = 1e-6
+    max_staleness: int = Field(default=1, ge=0, le=64)
+    max_importance_ratio: float = Field(default=2.0, ge=1)
+    max_grad_norm: Positive = 1.0
+    router_replay: bool = True
+    micro_batch_tokens: Count = 4096
+    checkpoint_every: Count = 50
+    device: str = "auto"
+    threads: Count | None = None
+
+
+class Heldout(_Table):
+    tasks: str
+    group_size: int = Field(default=1, ge=1, le=MAX_GROUP_SIZE)
+
+
+class NewModel(_Table):
+    """The shape of a Qwen3-MoE that mid-training starts from scratch, with its own tokenizer."""
+
+    vocab_size: int = Field(default=512, ge=300, le=1 << 18)
+    layers: Count = 2
+    width: Count = 64
+    heads: Count = 4
+    experts: Count = 4
+    top_k: Count = 2
+    expert_width: Count = 64
+
+
+class Midtrain(_Table):
+    data: list[str] = Field(min_length=1)
+    model: str | None = None
+    new_model: NewModel = NewModel()
+    steps: Count = 1000
+    batch_size: Count = 16
+    sequence_tokens: Count = 1024
+    learning_rate: Positive | None = None
+    seed: Seed = 0
+    device: str = "auto"
+    threads: Count | None = None
+
+
+class RunConfig(_Table):
+    format: Literal[1] = 1
+    tasks: str
+    policy: str | None = None
+    out: str | None = None
+    group_size: int = Field(default=1, ge=1, le=MAX_GROUP_SIZE)
+    concurrency: int = Field(default=32, ge=1, le=100_000)
+    seed: Seed = 0
+    farm: FarmConfig = FarmConfig()
+    limits: Limits = Limits()
+    errors: Errors = Errors()
+    sampling: Sampling = Sampling()
+    midtrain: Midtrain | None = None
+    train: Train | None = None
+    heldout: Heldout | None = None
+
+    @model_validator(mode="after")
+    def _is_runnable(self) -> Self:
+        if self.policy is None and self.midtrain is None:
+            raise ValueError("policy: required, but missing; pass --policy, such as oracle")
+        if self.train and self.group_size < 2:
+            raise ValueError("group_size: training compares rollouts, so it needs 2 or more")
+        if self.heldout and not self.train:
+            raise ValueError("heldout: needs a [train] table; to evaluate, name them in `tasks`")
+        return self

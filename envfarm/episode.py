@@ -1,0 +1,138 @@
+"""The vocabulary that every stage shares. All of it is plain, serialisable data."""
+
+from enum import StrEnum
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from envfarm.files import Changes
+
+
+class _Value(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, ser_json_bytes="base64", val_json_bytes="base64"
+    )
+
+
+class Status(StrEnum):
+    FINISHED = "finished"
+    TRUNCATED = "truncated"
+    ERROR = "error"
+
+
+class Stop(StrEnum):
+    """Why the agent loop ended."""
+
+    SUBMITTED = "submitted"
+    TURN_LIMIT = "turn_limit"
+    TOKEN_LIMIT = "token_limit"
+    TIME_LIMIT = "time_limit"
+    GUEST_LOST = "guest_lost"
+
+
+class ToolCall(_Value):
+    tool: str
+    args: dict[str, Any]
+    output: str
+    """The string that the model saw."""
+    failed: bool = False
+
+
+class Turn(_Value):
+    text: str = ""
+    tool_calls: list[ToolCall] = Field(default_factory=list)
+    feedback: str | None = None
+    """What the model was told in place of tool output, when it made no call."""
+    sampled_tokens: int = 0
+
+
+class Routes(_Value):
+    """The experts that each token went through: little-endian int16, `[tokens - 1, layers, top_k]`.
+
+    The last token was sampled but never fed to the model, so it has no row.
+    """
+
+    layers: int = Field(gt=0)
+    top_k: int = Field(gt=0)
+    data: bytes = Field(repr=False)
+
+
+class Segment(_Value):
+    """One context window, exactly as sampled. The lists line up with `token_ids`.
+
+    Where `loss_mask` is false the token came from the prompt or a tool, its log-prob is 0 and its
+    version is -1. Log-probs are those of the distribution that was sampled, so after temperature.
+    """
+
+    token_ids: list[int]
+    loss_mask: list[bool]
+    logprobs: list[float]
+    versions: list[int]
+    temperature: float = Field(default=1.0, gt=0)
+    routes: Routes | None = None
+
+    @model_validator(mode="after")
+    def _lines_up(self) -> Self:
+        tokens = len(self.token_ids)
+        if not tokens == len(self.loss_mask) == len(self.logprobs) == len(self.versions):
+            raise ValueError("ids, mask, log-probs and versions differ in length")
+        routes = self.routes
+        if routes and len(routes.data) != 2 * (tokens - 1) * routes.layers * routes.top_k:
+            raise ValueError("routes need one row for each token but the last")
+        return self
+
+
+class Score(_Value):
+    """One grader's verdict on one attempt."""
+
+    value: float = Field(ge=0, le=1, allow_inf_nan=False)
+    reason: str = ""
+    timed_out: bool = False
+    """The verdict rests on a deadline, so it is never cached."""
+
+
+class Grade(_Value):
+    """A score with its part in the reward."""
+
+    grader: str
+    weight: float
+    gate: bool
+    score: Score
+    cached: bool = False
+
+
+class Episode(_Value):
+    id: str
+    task: str
+    status: Status
+    stop: Stop | None = None
+    turns: list[Turn] = Field(default_factory=list)
+    segments: list[Segment] = Field(default_factory=list, repr=False)
+    submission: Changes = Field(default_factory=dict, repr=False)
+    forfeit: str | None = None
+    """Why the policy left nothing that could be graded. The reward is then 0."""
+    grades: list[Grade] = Field(default_factory=list)
+    reward: float | None = None
+    training_reward: float | None = None
+    error: str | None = None
+    retries: int = 0
+    seconds: dict[str, float] = Field(default_factory=dict)
+    """Wall time by stage, waits included."""
+
+    @model_validator(mode="after")
+    def _error_has_no_reward(self) -> Self:
+        if self.status is Status.ERROR and (self.reward, self.training_reward) != (None, None):
+            raise ValueError("an episode that ended in error has no reward")
+        return self
+
+
+class Group(_Value):
+    """Rollouts of one task, which share a baseline."""
+
+    id: str
+    task: str
+    episodes: list[Episode]
+
+    @property
+    def scored(self) -> list[Episode]:
+        return [episode for episode in self.episodes if episode.reward is not None]

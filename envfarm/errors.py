@@ -1,0 +1,33 @@
+"""Each error names the boundary that broke, because blame decides the reward."""
+
+
+class EnvfarmError(Exception):
+    """A failure whose message is complete enough to print without a traceback."""
+
+
+class InputError(EnvfarmError):
+    """The user's config, task or flag is wrong. The CLI exits with status 2."""
+
+
+class GuestError(EnvfarmError):
+    """Code inside a VM wrecked it, shut it down or hung it. This is scored."""
+
+
+class FarmError(EnvfarmError):
+    """The host, an image build or a VMM failed. This is never scored."""
+
+
+class PolicyError(EnvfarmError):
+    """The engine behind a policy failed. This is never scored."""
+
+
+class GraderError(EnvfarmError):
+    """A grader could not reach a verdict. This is never scored."""
+
+
+class TrainerError(EnvfarmError):
+    """A training process failed. This ends the run."""
+
+
+class ErrorBudgetExceeded(EnvfarmError):
+    """Too many episodes ended in `error`. This ends the run."""

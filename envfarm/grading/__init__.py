@@ -1,0 +1,1 @@
+"""Grading: the plugin interface, and how scores become a reward."""

@@ -1,0 +1,68 @@
+"""Finds a plugin by its entry-point name, or as `module:attribute` or `file.py:attribute`."""
+
+import hashlib
+import sys
+import traceback
+from functools import cache
+from importlib import import_module
+from importlib.metadata import EntryPoint, entry_points
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from envfarm.errors import InputError
+from envfarm.inputs import suggest
+
+
+@cache
+def registered(group: str) -> dict[str, EntryPoint]:
+    return {point.name: point for point in entry_points(group=f"envfarm.{group}")}
+
+
+def load(group: str, kind: str, name: str) -> Any:
+    """`kind` is what messages call a member of the entry-point group `envfarm.<group>`."""
+    if point := registered(group).get(name):
+        return load_reference(point.value)
+    if ":" in name:
+        return load_reference(name)
+    raise InputError(f"unknown {kind} '{name}'{suggest(name, registered(group))}")
+
+
+def load_reference(reference: str) -> Any:
+    source, _, attribute = reference.rpartition(":")
+    try:
+        module = _import_file(Path(source)) if source.endswith(".py") else import_module(source)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"cannot import {source}: {describe_crash(error)}") from None
+    if not hasattr(module, attribute):
+        public = (name for name in vars(module) if not name.startswith("_"))
+        raise InputError(f"{source} has no '{attribute}'{suggest(attribute, public)}")
+    return getattr(module, attribute)
+
+
+def describe_crash(error: BaseException) -> str:
+    """An exception from users' code on one line, with the place that raised it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    located = frames and not isinstance(error, ImportError | SyntaxError)
+    place = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if located else ""
+    return f"{type(error).__name__}: {' '.join(str(error).split())}{place}"
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    name = f"_envfarm_plugin_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = spec_from_file_location(name, path)
+        assert spec and spec.loader
+        # Dataclasses and pydantic look the module up while it is still running.
+        sys.modules[name] = module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,1 @@
+"""Policies: what chooses the tool calls, and the trainer that improves one."""

@@ -1,0 +1,52 @@
+"""The interface to training code, which the core reaches through entry points."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from envfarm.config import Midtrain, Train
+from envfarm.episode import Group
+
+
+@dataclass(frozen=True)
+class TrainerSetup:
+    model: str
+    config: Train
+    seed: int
+    store: Path
+    """An existing folder through which weights travel to the policy."""
+
+
+class Trainer(Protocol):
+    """Made as `Class(setup)`. Every method raises `TrainerError` on failure."""
+
+    async def open(self) -> None: ...
+
+    async def close(self) -> None:
+        """Safe to call even if `open` failed or never ran."""
+
+    async def step(self, groups: Sequence[Group]) -> dict[str, float]:
+        """Makes one update and returns its metrics, with `mismatch_kl` among them.
+
+        The nth call publishes version n to the store before it returns, even if no group had
+        anything to teach.
+        """
+
+    async def save(self, directory: Path) -> None:
+        """Writes a checkpoint that transformers loads. The folder appears whole or not at all."""
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Mid-training data. A transcript is a list of chat messages in the OpenAI shape."""
+
+    texts: list[str]
+    transcripts: list[list[dict[str, Any]]]
+
+
+class Midtrainer(Protocol):
+    async def __call__(
+        self, config: Midtrain, corpus: Corpus, out: Path, on_step: Callable[[int, float], None]
+    ) -> None:
+        """Trains, reports each step and its loss, and creates `out` whole or not at all."""

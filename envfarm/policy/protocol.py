@@ -1,0 +1,82 @@
+"""The interface between the agent loop and whatever chooses its tool calls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from envfarm.episode import Segment
+from envfarm.task import Task
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """How an episode opens. Only the oracle may look at more of `task` than its instruction."""
+
+    task: Task
+    system: str
+    tools: Sequence[dict[str, Any]]
+    """Function schemas in the OpenAI shape, which chat templates take too."""
+    max_tokens: int
+    """The most that the episode's context may hold, tool output included."""
+    seed: int
+
+
+@dataclass(frozen=True)
+class Call:
+    tool: str
+    args: dict[str, Any] = field(default_factory=dict)
+    malformed: str | None = None
+    """Why the model's text was not a call. The loop sends this back and runs nothing."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str = ""
+    calls: Sequence[Call] = ()
+    sampled_tokens: int = 0
+    out_of_tokens: bool = False
+    """The context is full, so the episode ends after these calls."""
+
+
+class Conversation(Protocol):
+    """One episode's history, which only grows."""
+
+    async def reply(self, results: Sequence[str]) -> Reply:
+        """Takes the next turn. Raises `PolicyError` if the engine fails.
+
+        `results` is empty at first. Then it holds one output for each call of the last reply, or,
+        if that made no call, one message from the harness.
+        """
+
+    def segments(self) -> list[Segment]:
+        """The exact tokens so far. Empty if the policy has none."""
+
+
+class Policy(Protocol):
+    """Made as `Class(argument, sampling)` from the spec `name:argument`.
+
+    The constructor is quick, and raises `InputError` on a bad argument. Slow work goes in `open`.
+    """
+
+    def check(self, task: Task) -> None:
+        """Raises `InputError` if this policy cannot attempt the task."""
+
+    async def open(self) -> None: ...
+
+    async def close(self) -> None:
+        """Safe to call even if `open` failed or never ran."""
+
+    def converse(self, prompt: Prompt) -> Conversation: ...
+
+
+@runtime_checkable
+class TrainablePolicy(Policy, Protocol):
+    """A policy that returns Segments and follows a trainer's weights. It starts at version 0."""
+
+    @property
+    def model(self) -> str:
+        """The name or folder that the trainer loads version 0 from."""
+
+    async def load_weights(self, store: Path, version: int) -> None:
+        """Returns once all further tokens come from that version."""

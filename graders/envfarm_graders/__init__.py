@@ -1,0 +1,1 @@
+"""The built-in graders, registered through entry points as any plugin is."""

@@ -1,0 +1,1 @@
+"""All torch code: the sampler, router replay, the loss and mid-training."""
