@@ -1,0 +1,1 @@
+"""Formatters, loaded by name from channels.ini."""

@@ -1,0 +1,4 @@
+#!/bin/bash
+set -euo pipefail
+
+sed -i -f /solution/repair.sed services.toml

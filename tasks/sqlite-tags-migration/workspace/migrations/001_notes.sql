@@ -1,0 +1,11 @@
+CREATE TABLE notes (
+    id INTEGER PRIMARY KEY,
+    title TEXT NOT NULL,
+    tags TEXT
+);
+
+CREATE TABLE comments (
+    id INTEGER PRIMARY KEY,
+    note_id INTEGER NOT NULL REFERENCES notes (id) ON DELETE CASCADE,
+    body TEXT NOT NULL
+);

@@ -1,0 +1,6 @@
+class StockError(Exception):
+    """A request that the state of the stockroom doesn't allow."""
+
+
+class OutOfStock(StockError):
+    """There are too few of an item."""
