@@ -70,11 +70,20 @@ class NewModel(_Table):
 
     vocab_size: int = Field(default=512, ge=300, le=1 << 18)
     layers: Count = 2
-    width: Count = 64
+    # The experts' grouped matrix product needs aligned rows.
+    width: Count = Field(default=64, multiple_of=8)
     heads: Count = 4
-    experts: Count = 4
+    experts: int = Field(default=4, ge=1, le=1024)
     top_k: Count = 2
-    expert_width: Count = 64
+    expert_width: Count = Field(default=64, multiple_of=8)
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.width % (2 * self.heads):
+            raise ValueError("width must be a multiple of twice the number of heads")
+        if self.top_k > self.experts:
+            raise ValueError("top_k cannot be more than the number of experts")
+        return self
 
 
 class Midtrain(_Table):
@@ -83,7 +92,7 @@ class Midtrain(_Table):
     new_model: NewModel = NewModel()
     steps: Count = 1000
     batch_size: Count = 16
-    sequence_tokens: Count = 1024
+    sequence_tokens: int = Field(default=1024, ge=2, le=10**9)
     learning_rate: Positive | None = None
     seed: Seed = 0
     device: str = "auto"

@@ -10,6 +10,7 @@ from pydantic import Field
 from envfarm.episode import Episode, Score
 from envfarm.errors import GuestError
 from envfarm.farm.farm import Farm
+from envfarm.farm.trees import put_tree
 from envfarm.farm.vm import VM
 from envfarm.grading.diff import unified_diff
 from envfarm.inputs import Strict
@@ -37,9 +38,9 @@ class Attempt:
         """
         async with self._farm.restore(await self._farm.snapshot(self.task)) as vm:
             if tests:
-                await vm.put_tree("/tests", self.task.tests)
+                await put_tree(vm, "/tests", self.task.tests)
             try:
-                await vm.put_tree(WORKSPACE, self.episode.submission)
+                await put_tree(vm, WORKSPACE, self.episode.submission)
             except OSError as error:
                 # The policy chose these files, so this must cost it the score.
                 raise GuestError(f"the submitted files cannot be written: {error}") from None

@@ -1,0 +1,30 @@
+"""Snapshots: saved machines that clones are restored from."""
+
+import os
+import tempfile
+import weakref
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from envfarm.farm.backends.protocol import MachineSpec, SavedState
+from envfarm.files import Tree
+from envfarm.paths import home
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Pass it to `Farm.restore`. Its fields are not public."""
+
+    spec: MachineSpec
+    state: SavedState
+    workspace: Tree = field(default_factory=dict, repr=False)
+    """Written after each restore, so that all the tasks of an image share its memory."""
+
+
+def scratch_snapshot(spec: MachineSpec) -> Snapshot:
+    """An empty snapshot in nameless files, which vanish with this object or this process."""
+    files = [tempfile.TemporaryFile(dir=home()) for _ in range(2)]  # noqa: SIM115
+    state = SavedState(*(Path(f"/proc/{os.getpid()}/fd/{file.fileno()}") for file in files))
+    for file in files:
+        weakref.finalize(state, file.close)
+    return Snapshot(spec, state)

@@ -1,0 +1,83 @@
+"""Moves file trees into a VM, and the workspace's changes out of one."""
+
+import errno
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from envfarm.farm.link import parse
+from envfarm.farm.vm import CHUNK_BYTES, VM
+from envfarm.files import Changes, File, RelativePath, Tree
+from envfarm.guest.trees import Entry
+from envfarm.task import WORKSPACE
+
+MAX_CHANGED_FILES = 20_000
+MAX_CHANGED_BYTES = 64 << 20
+_BATCH_ENTRIES = 500
+
+_Kind = Literal["file", "symlink", "directory", "large", "deleted"]
+
+
+class _Changed(BaseModel):
+    entries: list[
+        tuple[RelativePath, _Kind, Annotated[int, Field(ge=0, le=0o777)], Annotated[int, Field(ge=0)]]
+    ]
+
+
+async def put_tree(vm: VM, root: str, tree: Mapping[str, File | None]) -> None:
+    """Lays the tree over `root`, replacing whatever is in the way. `None` deletes a path."""
+    entries: list[Entry] = []
+    payload = bytearray()
+    for entry, data in _pieces(tree):
+        if len(entries) == _BATCH_ENTRIES or len(payload) >= CHUNK_BYTES:
+            await vm.link.call("put", bytes(payload), root=root, entries=entries)
+            entries, payload = [], bytearray()
+        entries.append(entry)
+        payload += data
+    await vm.link.call("put", bytes(payload), root=root, entries=entries)
+
+
+def _pieces(tree: Mapping[str, File | None]) -> Iterator[tuple[Entry, bytes]]:
+    # Deletions go first: a deleted path may lie under one that has become a file.
+    for path, file in sorted(tree.items(), key=lambda item: (item[1] is not None, item[0])):
+        if file is None:
+            yield (path, "deleted", 0, 0), b""
+            continue
+        for offset in range(0, max(len(file.data), 1), CHUNK_BYTES):
+            data = file.data[offset : offset + CHUNK_BYTES]
+            yield (path, "more" if offset else file.kind, file.mode, len(data)), data
+
+
+async def watch_workspace(vm: VM) -> None:
+    await vm.link.call("mark", root=WORKSPACE)
+
+
+async def collect_changes(vm: VM, original: Tree) -> Changes:
+    """What changed since `watch_workspace`. Raises `OSError` past the limits."""
+    # A process that is still writing would make the result depend on timing.
+    await vm.link.call("kill_all")
+    header, payload = await vm.link.call("changes", root=WORKSPACE, limit=MAX_CHANGED_FILES)
+    entries = parse(_Changed, header).entries
+    if len(entries) > MAX_CHANGED_FILES:
+        raise OSError(errno.EFBIG, f"more than {MAX_CHANGED_FILES} files changed")
+    changes: Changes = {}
+    offset, room = 0, MAX_CHANGED_BYTES - len(payload)
+    for path, kind, mode, size in entries:
+        data, offset = payload[offset : offset + size], offset + size
+        if kind == "large":
+            kind, data = "file", await _read_within(vm, path, room)
+            room -= len(data)
+        file = None if kind == "deleted" else File(data=data, kind=kind, mode=mode)
+        if file is None or file != original.get(path):
+            changes[path] = file
+    return dict(sorted(changes.items()))
+
+
+async def _read_within(vm: VM, path: str, room: int) -> bytes:
+    try:
+        return await vm.read(path, max_bytes=room)
+    except OSError as error:
+        if error.errno == errno.EFBIG:
+            raise OSError(errno.EFBIG, f"more than {MAX_CHANGED_BYTES >> 20} MiB changed") from None
+        raise

@@ -1,0 +1,53 @@
+"""What the host's kernel says a VMM process has used."""
+
+import mmap
+import os
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+
+class Interval(NamedTuple):
+    seconds: float
+    """Wall time, less the time that the VM wanted a CPU and the host had none for it."""
+    idle: bool
+
+
+class LoadFreeClock:
+    """Measures a VM's time in a way that a busy host does not stretch."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._threads = _scheduler_times(pid)
+        self._at = time.monotonic()
+
+    def lap(self) -> Interval:
+        before, started = self._threads, self._at
+        self._threads, self._at = _scheduler_times(self._pid), time.monotonic()
+        ran = starved = 0.0
+        for thread, (run_total, wait_total) in self._threads.items():
+            run_before, wait_before = before.get(thread, (0.0, 0.0))
+            ran += run_total - run_before
+            starved = max(starved, wait_total - wait_before)
+        wall = self._at - started
+        # The kernel books a wait when it ends, so one lap can come out negative. The sum is right.
+        return Interval(wall - starved, idle=ran + starved < wall / 10)
+
+
+def _scheduler_times(pid: int) -> dict[str, tuple[float, float]]:
+    """For each thread, the seconds that it ran and the seconds that it waited to."""
+    times = {}
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError), open(f"/proc/{pid}/task/{thread}/schedstat", "rb", 0) as file:
+                ran, waited, _ = file.read().split()
+                times[thread] = int(ran) / 1e9, int(waited) / 1e9
+    return times
+
+
+def private_mib(pid: int) -> int:
+    """The memory that this process shares with no other. 0 if it is gone."""
+    with suppress(OSError), open(f"/proc/{pid}/statm", "rb", 0) as file:
+        _, resident, shared, *_ = map(int, file.read().split())
+        return (resident - shared) * mmap.PAGESIZE >> 20
+    return 0

@@ -1,0 +1,99 @@
+"""A running clone, as users and tools drive it."""
+
+import errno
+import posixpath
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pydantic import BaseModel, Field
+
+from envfarm.farm.backends.protocol import MachineSpec
+from envfarm.farm.link import Link, parse
+from envfarm.farm.snapshot import Snapshot, scratch_snapshot
+from envfarm.task import WORKSPACE
+
+CHUNK_BYTES = 1 << 20
+MAX_OUTPUT_BYTES = 2 << 20
+
+
+@dataclass(frozen=True)
+class ExecResult:
+    exit_code: int
+    """128 plus the signal's number if a signal ended the command."""
+    stdout: bytes
+    stderr: bytes
+    timed_out: bool
+    truncated: bool
+    """A stream was longer than `max_output`, and its middle was replaced by a note."""
+
+
+class _Exited(BaseModel):
+    exit_code: int = Field(ge=0, le=255)
+    split: int = Field(ge=0)
+    cut: bool
+
+
+def absolute(path: str) -> str:
+    return posixpath.join(WORKSPACE, path)
+
+
+class VM:
+    """Relative paths and commands start in the workspace.
+
+    A call raises `OSError` as a local one would, `GuestError` if code in the guest wrecked it,
+    and `FarmError` if the host lost it.
+    """
+
+    def __init__(self, link: Link, spec: MachineSpec) -> None:
+        self.link = link
+        self._spec = spec
+
+    async def exec(
+        self,
+        command: str | Sequence[str],
+        *,
+        timeout: float = 120,
+        stdin: bytes = b"",
+        env: Mapping[str, str] | None = None,
+        cwd: str = WORKSPACE,
+        max_output: int = MAX_OUTPUT_BYTES,
+    ) -> ExecResult:
+        """Runs a string with bash, or a list as it is. A timeout kills all that it started."""
+        if not timeout > 0:
+            raise ValueError("timeout must be above 0")
+        if not 0 <= max_output <= MAX_OUTPUT_BYTES:
+            raise ValueError(f"max_output must be from 0 to {MAX_OUTPUT_BYTES}")
+        arguments = {
+            "command": command if isinstance(command, str) else list(command),
+            "cwd": absolute(cwd),
+            "env": dict(env or {}),
+            "max_output": max_output,
+        }
+        (header, output), timed_out = await self.link.run(arguments, stdin, timeout)
+        exited = parse(_Exited, header)
+        stdout, stderr = output[: exited.split], output[exited.split :]
+        return ExecResult(exited.exit_code, stdout, stderr, timed_out, exited.cut)
+
+    async def read(self, path: str, *, max_bytes: int = 256 << 20) -> bytes:
+        data = bytearray()
+        while True:
+            _, chunk = await self.link.call(
+                "read", path=absolute(path), offset=len(data), size=CHUNK_BYTES
+            )
+            data += chunk
+            if len(data) > max_bytes:
+                raise OSError(errno.EFBIG, f"Larger than {max_bytes} bytes", path)
+            if len(chunk) < CHUNK_BYTES:
+                return bytes(data)
+
+    async def write(self, path: str, data: bytes) -> None:
+        """Creates missing folders, and keeps the mode of a file that exists."""
+        for offset in range(0, max(len(data), 1), CHUNK_BYTES):
+            chunk = data[offset : offset + CHUNK_BYTES]
+            await self.link.call("write", chunk, path=absolute(path), append=offset > 0)
+
+    async def snapshot(self) -> Snapshot:
+        """Captures memory, processes and disk. This VM goes on; restore the result to fork it."""
+        snapshot = scratch_snapshot(self._spec)
+        await self.link.save(snapshot.state)
+        return snapshot

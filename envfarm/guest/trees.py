@@ -1,0 +1,124 @@
+"""Lays file trees down, and reports what changed in one. Links are never followed."""
+
+import errno
+import os
+import shutil
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from envfarm.guest.protocol import Reply
+
+_KINDS = {stat.S_IFREG: "file", stat.S_IFLNK: "symlink", stat.S_IFDIR: "directory"}
+_CACHES = ("__pycache__", ".pytest_cache")
+_BYTECODE = (".pyc", ".pyo")
+_INLINE_BYTES = 1 << 20
+
+Entry = tuple[str, str, int, int]
+"""A path, a kind, a mode and the size of its share of the payload."""
+
+
+def put(root: str, entries: list[Entry], data: bytes = b"") -> Reply:
+    """Besides the kinds of file, `deleted` removes a path and `more` appends to one."""
+    os.makedirs(root, exist_ok=True)
+    offset = 0
+    for relative, kind, mode, size in entries:
+        *folders, name = relative.split("/")
+        path = root
+        for folder in folders:
+            _make_directory(path := f"{path}/{folder}")
+        _put_entry(f"{path}/{name}", kind, mode, data[offset : offset + size])
+        offset += size
+    return {}, b""
+
+
+def _put_entry(path: str, kind: str, mode: int, data: bytes) -> None:
+    if kind == "directory":
+        _make_directory(path)
+        os.chmod(path, mode)
+        return
+    if kind != "more":
+        _remove(path)
+    if kind == "symlink":
+        os.symlink(data, path)
+    elif kind != "deleted":
+        with open(path, "ab") as file:
+            file.write(data)
+        os.chmod(path, mode)
+        # Dated back, so that an edit in the same second or clock tick still shows as newer.
+        os.utime(path, (time.time() - 2,) * 2)
+
+
+def _is_directory(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _make_directory(path: str) -> None:
+    if not _is_directory(path):
+        _remove(path)
+        os.mkdir(path)
+
+
+def _remove(path: str) -> None:
+    if _is_directory(path):
+        shutil.rmtree(path)
+    else:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+
+
+class Watcher:
+    def __init__(self) -> None:
+        self._marked: dict[str, tuple[int, ...]] = {}
+
+    def mark(self, root: str) -> Reply:
+        self._marked = {path: _signature(status) for path, status in _scan(root)}
+        return {}, b""
+
+    def changes(self, root: str, limit: int) -> Reply:
+        """What differs from the mark. Files that do not fit in the reply get the kind `large`."""
+        entries: list[Entry] = []
+        payload = bytearray()
+        unseen = dict(self._marked)
+        for path, status in _scan(root):
+            if unseen.pop(path, None) == _signature(status):
+                continue
+            if len(entries) == limit:
+                raise OSError(errno.EFBIG, f"more than {limit} files changed")
+            kind, data = _content(f"{root}/{path}", status, _INLINE_BYTES - len(payload))
+            entries.append((path, kind, status.st_mode & 0o777, len(data)))
+            payload += data
+        entries += [(path, "deleted", 0, 0) for path in unseen]
+        return {"entries": entries}, bytes(payload)
+
+
+def _content(path: str, status: os.stat_result, room: int) -> tuple[str, bytes]:
+    kind = _KINDS[stat.S_IFMT(status.st_mode)]
+    if kind != "file":
+        return kind, os.readlink(os.fsencode(path)) if kind == "symlink" else b""
+    if status.st_size > room:
+        return "large", b""
+    with open(path, "rb") as file:
+        return kind, file.read(status.st_size)
+
+
+def _scan(root: str) -> Iterator[tuple[str, os.stat_result]]:
+    prefixes = [""] if _is_directory(root) else []
+    while prefixes:
+        prefix = prefixes.pop()
+        with os.scandir(f"{root}/{prefix}") as entries:
+            for entry in entries:
+                status = entry.stat(follow_symlinks=False)
+                is_bytecode = entry.name in _CACHES or entry.name.endswith(_BYTECODE)
+                if is_bytecode or stat.S_IFMT(status.st_mode) not in _KINDS:
+                    continue
+                yield prefix + entry.name, status
+                if stat.S_ISDIR(status.st_mode):
+                    prefixes.append(f"{prefix}{entry.name}/")
+
+
+def _signature(status: os.stat_result) -> tuple[int, ...]:
+    if stat.S_ISDIR(status.st_mode):
+        return (status.st_mode,)
+    return status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns
