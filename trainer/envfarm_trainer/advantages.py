@@ -1,0 +1,38 @@
+"""From groups of episodes to the trainer's whole input: rollouts with one advantage each."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from pydantic import BaseModel
+
+from envfarm.episode import Episode, Group, Segment
+
+# Adam scales any gradient up to a full step, so rounding error must not pass for a signal.
+_NOISE = 1e-9
+
+
+class Rollout(BaseModel, frozen=True):
+    advantage: float
+    segments: list[Segment]
+
+
+def rollouts(groups: Sequence[Group]) -> list[Rollout]:
+    """Episodes that ended in error are neither trained on nor part of a baseline."""
+    return [
+        Rollout(advantage=advantage, segments=episode.segments)
+        for group in groups
+        for episode, advantage in zip(group.scored, _advantages(group.scored), strict=True)
+    ]
+
+
+def _advantages(episodes: Sequence[Episode]) -> list[float]:
+    rewards = [_training_reward(episode) for episode in episodes]
+    if not rewards or max(rewards) - min(rewards) <= _NOISE:
+        return [0.0] * len(rewards)
+    baseline = fmean(rewards)
+    return [reward - baseline for reward in rewards]
+
+
+def _training_reward(episode: Episode) -> float:
+    assert episode.reward is not None
+    return episode.reward if episode.training_reward is None else episode.training_reward

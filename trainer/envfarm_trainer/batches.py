@@ -1,0 +1,39 @@
+"""Sequences of unequal length as rectangular batches."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+T = TypeVar("T")
+
+
+def pad(rows: Sequence[Tensor], side: str = "right") -> Tensor:
+    """Pads with zeros, which are a valid token, a valid expert and `False`."""
+    return pad_sequence(list(rows), batch_first=True, padding_side=side)
+
+
+def micro_batches(items: Iterable[T], length: Callable[[T], int], tokens: int) -> Iterator[list[T]]:
+    """Batches of at most `tokens`, padding included. A longer item goes alone."""
+    batch: list[T] = []
+    for item in sorted(items, key=length):
+        if batch and (len(batch) + 1) * length(item) > tokens:
+            yield batch
+            batch = []
+        batch.append(item)
+    if batch:
+        yield batch
+
+
+def next_token_batch(
+    token_ids: Sequence[list[int]], loss_masks: Sequence[list[bool]], device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The inputs, which of their positions predict a target, and those targets in row order.
+
+    Padding is on the right, where causal attention hides it with no mask.
+    """
+    ids = pad([torch.tensor(row) for row in token_ids]).to(device)
+    predicts = pad([torch.tensor(row) for row in loss_masks]).to(device)[:, 1:]
+    return ids[:, :-1], predicts, ids[:, 1:][predicts]

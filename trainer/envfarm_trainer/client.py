@@ -1,0 +1,72 @@
+"""The entry points of training. Each runs its work in a process of its own."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from envfarm.config import Midtrain
+from envfarm.episode import Group
+from envfarm.errors import TrainerError
+from envfarm.policy.learning import Corpus, TrainerSetup
+from envfarm_trainer import advantages, messages, preflight
+from envfarm_trainer.process import TrainingProcess
+
+
+class GrpoTrainer:
+    def __init__(self, setup: TrainerSetup) -> None:
+        preflight.require_train_extra()
+        preflight.check_device("train.device", setup.config.device)
+        self._setup = setup
+        self._process: TrainingProcess | None = None
+
+    async def open(self) -> None:
+        """Raises `InputError` if the model or the device does not suit the config."""
+        self._process = await TrainingProcess.start(self._setup.config.threads)
+        await self._ask(messages.Open(setup=self._setup))
+
+    async def close(self) -> None:
+        if self._process:
+            await self._process.close()
+
+    async def step(self, groups: Sequence[Group]) -> dict[str, float]:
+        return await self._ask(messages.Step(rollouts=advantages.rollouts(groups)))
+
+    async def save(self, directory: Path) -> None:
+        with _staged(directory) as staging:
+            await self._ask(messages.Save(directory=staging))
+
+    async def _ask(self, request: messages.Request) -> dict[str, float]:
+        if self._process is None:
+            raise TrainerError("the trainer is not open")
+        return await self._process.ask(request)
+
+
+async def midtrain(
+    config: Midtrain, corpus: Corpus, out: Path, on_step: Callable[[int, float], None]
+) -> None:
+    """Steps count from 1."""
+    preflight.require_train_extra()
+    preflight.check_device("midtrain.device", config.device)
+    if config.model is not None:
+        config = config.model_copy(update={"model": preflight.locate_model(config.model)})
+    with _staged(out) as staging:
+        process = await TrainingProcess.start(config.threads)
+        try:
+            request = messages.RunMidtrain(config=config, corpus=corpus, directory=staging)
+            await process.ask(request, on_step)
+        finally:
+            await process.close()
+
+
+@contextmanager
+def _staged(directory: Path) -> Iterator[Path]:
+    """A folder to fill, which becomes `directory` only if the block succeeds."""
+    try:
+        directory.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=directory.parent, prefix=".partial-") as scratch:
+            staging = Path(scratch, "model").absolute()
+            yield staging
+            staging.rename(directory)
+    except OSError as error:
+        raise TrainerError(f"cannot write {directory}: {error.strerror}") from None

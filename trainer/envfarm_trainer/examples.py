@@ -1,0 +1,54 @@
+"""A corpus as token sequences, and the order in which mid-training sees them."""
+
+from collections.abc import Iterator, Sequence
+from random import Random
+from typing import NamedTuple
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from envfarm.errors import InputError
+from envfarm.policy.learning import Corpus
+from envfarm_trainer.chat import ChatFormat, encode_text
+from envfarm_trainer.preflight import first_line
+
+
+class Example(NamedTuple):
+    token_ids: list[int]
+    loss_mask: list[bool]
+
+
+def tokenize(
+    corpus: Corpus, tokenizer: PreTrainedTokenizerBase, model: str, max_tokens: int
+) -> list[Example]:
+    examples = [window for text in corpus.texts for window in _windows(text, tokenizer, max_tokens)]
+    if corpus.transcripts:
+        chat = ChatFormat(tokenizer, model)
+        for number, messages in enumerate(corpus.transcripts, 1):
+            try:
+                ids, mask = chat.transcript(messages)
+            except TemplateError as error:
+                cause = first_line(error)
+                raise InputError(
+                    f"the chat template rejects transcript {number}: {cause}"
+                ) from None
+            # A later window would teach turns without the task that they answer.
+            examples.append(Example(ids[:max_tokens], mask[:max_tokens]))
+    if usable := [example for example in examples if any(example.loss_mask[1:])]:
+        return usable
+    raise InputError(f"midtrain.data: nothing to learn in sequences of {max_tokens} tokens")
+
+
+def shuffled_epochs(examples: Sequence[Example], seed: int) -> Iterator[Example]:
+    random = Random(seed)
+    while True:
+        yield from random.sample(examples, len(examples))
+
+
+def _windows(text: str, tokenizer: PreTrainedTokenizerBase, size: int) -> Iterator[Example]:
+    """Windows overlap by one token, as the first token of each is never a target."""
+    ids = [tokenizer.bos_token_id, *encode_text(tokenizer, text), tokenizer.eos_token_id]
+    ids = [token for token in ids if token is not None]
+    for start in range(0, len(ids) - 1, size - 1):
+        window = ids[start : start + size]
+        yield Example(window, [True] * len(window))

@@ -1,0 +1,76 @@
+"""Loads and saves transformers models, quietly and with one-line errors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub.utils.logging
+import torch
+import transformers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from envfarm.errors import InputError
+from envfarm_trainer.preflight import first_line
+
+
+def prepare(device: str, threads: int | None) -> torch.device:
+    """Sets torch up. Call it in the thread that will compute, as thread counts are per thread."""
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    huggingface_hub.utils.logging.set_verbosity_error()
+    if threads:
+        torch.set_num_threads(threads)
+    if device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    chosen = torch.device(device)
+    if chosen.type == "cuda" and (chosen.index or 0) >= (found := torch.cuda.device_count()):
+        raise InputError(f"device '{device}' is not available: torch finds {found} CUDA devices")
+    return chosen
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    with _loading(name):
+        # The config goes first because its errors say what is wrong with the name.
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            name, config=config, trust_remote_code=False
+        )
+    return tokenizer
+
+
+def load_model(
+    name: str, device: torch.device, dtype: torch.dtype | str = torch.float32
+) -> PreTrainedModel:
+    """The model in eval mode: with dropout, a trainer's log-probs would not be the sampler's."""
+    with _loading(name):
+        loaded, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        )
+        model: PreTrainedModel = loaded.to(device).eval()
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"cannot load model {name}: its checkpoint has no {missing[0]}")
+    return model
+
+
+def save(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, directory: Path) -> None:
+    model.save_pretrained(directory)
+    tokenizer.save_pretrained(directory)
+
+
+def context_tokens(model: PreTrainedModel, at_most: int) -> int:
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return min(limit or at_most, at_most)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The hub, safetensors and tokenizers share no base class.
+        raise InputError(f"cannot load model {name}: {first_line(error)}") from None

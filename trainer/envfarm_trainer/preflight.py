@@ -1,0 +1,44 @@
+"""Checks that need no torch, so that bad input fails before anything slow starts."""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+from envfarm.errors import InputError
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_DEVICE = re.compile(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?")
+
+
+def require_train_extra() -> None:
+    for package in ("torch", "transformers"):
+        if find_spec(package) is None:
+            raise InputError(
+                f"{package} is not installed; install the train extra: pip install 'envfarm[train]'"
+            )
+
+
+def check_device(key: str, device: str) -> None:
+    if not _DEVICE.fullmatch(device):
+        raise InputError(f"{key}: unknown device {device!r}; choose from auto, cpu, cuda, cuda:N")
+
+
+def locate_model(name: str) -> str:
+    """The absolute path of a model's folder, or else the name to ask the hub for."""
+    if not name:
+        raise InputError("no model named; give a folder or a hub name, as in hf:Qwen/Qwen3-0.6B")
+    try:
+        folder = Path(name).expanduser()
+        if _HUB_NAME.fullmatch(name) and not Path(folder.parts[0]).exists():
+            return name
+        if not folder.is_dir():
+            raise InputError(f"{name}: no such model folder")
+        if not (folder / "config.json").is_file():
+            raise InputError(f"{name}: not a model folder, as it has no config.json")
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"{name}: {first_line(error)}") from None
+    return str(folder.resolve())
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

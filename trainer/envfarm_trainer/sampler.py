@@ -1,0 +1,86 @@
+"""Gathers the turns of concurrent rollouts into batches for the engine.
+
+All queueing happens on the event loop. The thread only ever runs one forward pass or one short job,
+so a cancellation or a weight swap takes effect between two tokens.
+"""
+
+import asyncio
+from collections.abc import Callable
+from itertools import islice
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
+
+from envfarm.config import Sampling
+from envfarm.errors import PolicyError
+from envfarm_trainer.completion import Completion
+from envfarm_trainer.preflight import first_line
+from envfarm_trainer.thread import WorkerThread
+
+if TYPE_CHECKING:
+    from envfarm_trainer.engine import Engine
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# A forward pass costs about the same for one row as for many, so a short wait for company pays.
+_GATHER_SECONDS = 0.03
+
+
+class Sampler:
+    def __init__(self, engine: "Engine", thread: WorkerThread, sampling: Sampling) -> None:
+        self.engine = engine
+        self.sampling = sampling
+        self._thread = thread
+        self._waiting: dict[Completion, asyncio.Future[None]] = {}
+        self._arrived = asyncio.Event()
+        self._serving = asyncio.create_task(self._serve())
+
+    async def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Runs something that uses the engine or its tokenizer, in their thread."""
+        try:
+            return await self._thread.run(function, *args, **kwargs)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise PolicyError(f"the hf sampler failed: {cause}") from error
+
+    async def complete(self, completion: Completion) -> None:
+        if self._serving.done():
+            raise PolicyError("the hf sampler is closed")
+        finished = self._waiting[completion] = asyncio.get_running_loop().create_future()
+        self._arrived.set()
+        try:
+            await finished
+        finally:
+            self._waiting.pop(completion, None)
+
+    async def close(self) -> None:
+        self._serving.cancel()
+        await asyncio.wait([self._serving])
+        self._settle(list(self._waiting), PolicyError("the hf sampler is closed"))
+
+    async def _serve(self) -> None:
+        while True:
+            if not self._waiting:
+                self._arrived.clear()
+                await self._arrived.wait()
+                await asyncio.sleep(_GATHER_SECONDS)
+            batch = list(islice(self._waiting, self.sampling.batch_size))
+            try:
+                await self._decode(batch)
+            except PolicyError as error:
+                self._settle(batch, error)
+            await self.call(self.engine.forget)
+
+    async def _decode(self, batch: list[Completion]) -> None:
+        while batch := [completion for completion in batch if completion in self._waiting]:
+            await self.call(self.engine.step, batch)
+            self._settle([completion for completion in batch if completion.done])
+
+    def _settle(self, completions: list[Completion], error: PolicyError | None = None) -> None:
+        for completion in completions:
+            finished = self._waiting.pop(completion, None)
+            if finished is None or finished.cancelled():
+                continue
+            if error:
+                finished.set_exception(error)
+            else:
+                finished.set_result(None)

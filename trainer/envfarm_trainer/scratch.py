@@ -1,0 +1,84 @@
+"""A new model for mid-training: a Qwen3-MoE, and a tokenizer learnt from the corpus."""
+
+from collections.abc import Iterator
+
+from tokenizers import Regex, Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
+from tokenizers.trainers import BpeTrainer
+from transformers import (
+    AutoModelForCausalLM,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    Qwen3MoeConfig,
+    TokenizersBackend,
+)
+
+from envfarm.config import NewModel
+from envfarm.policy.learning import Corpus
+from envfarm_trainer import toolcalls
+
+_END = "<|end|>"
+_ROLES = ["<|user|>", "<|assistant|>", "<|tool|>"]
+# A model this small learns its tools from transcripts. A system prompt and schemas would be most of
+# its context and tell it nothing, so the template leaves them out.
+_CHAT_TEMPLATE = r"""
+{%- for message in messages if message.role != 'system' %}
+    {{- '<|' + message.role + '|>' + (message.content or '') }}
+    {%- for call in message.tool_calls or [] %}
+        {{- '\n' if message.content or not loop.first else '' }}
+        {%- set body = {'name': call.function.name, 'arguments': call.function.arguments} %}
+        {{- '<tool_call>' + body | tojson + '</tool_call>' }}
+    {%- endfor %}
+    {{- '<|end|>' }}
+{%- endfor %}
+{{- '<|assistant|>' if add_generation_prompt else '' }}
+""".strip()
+# Merges may span words, so that the boilerplate of a tool call takes a token or two. They stop at
+# `|`, so that no text can merge into a control token.
+_PIECE = r"[^\n|]{1,256}[\n|]?|[\n|]"
+
+
+def new_tokenizer(shape: NewModel, corpus: Corpus) -> PreTrainedTokenizerBase:
+    tokenizer = Tokenizer(BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_PIECE), behavior="isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = BpeTrainer(
+        vocab_size=shape.vocab_size,
+        special_tokens=[_END, *_ROLES],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(_texts(corpus), trainer)
+    return TokenizersBackend(
+        tokenizer_object=tokenizer, eos_token=_END, pad_token=_END, chat_template=_CHAT_TEMPLATE
+    )
+
+
+def new_model(shape: NewModel, tokenizer: PreTrainedTokenizerBase, context: int) -> PreTrainedModel:
+    config = Qwen3MoeConfig(
+        vocab_size=len(tokenizer),
+        num_hidden_layers=shape.layers,
+        hidden_size=shape.width,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.heads,
+        num_experts=shape.experts,
+        num_experts_per_tok=shape.top_k,
+        moe_intermediate_size=shape.expert_width,
+        # A lone expert's score would be normalised to 1, and its router would get no gradient.
+        norm_topk_prob=shape.top_k > 1,
+        max_position_embeddings=context,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    model: PreTrainedModel = AutoModelForCausalLM.from_config(config)
+    return model
+
+
+def _texts(corpus: Corpus) -> Iterator[str]:
+    yield from corpus.texts
+    for messages in corpus.transcripts:
+        yield from (toolcalls.render(each) for each in messages if each["role"] != "system")

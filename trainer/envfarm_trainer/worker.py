@@ -1,0 +1,48 @@
+"""The main loop of a training process. It serves requests until its input closes."""
+
+import os
+import sys
+from typing import BinaryIO
+
+from envfarm.errors import EnvfarmError, InputError
+from envfarm_trainer import messages, midtraining
+from envfarm_trainer.grpo import Learner
+
+
+class _Worker:
+    _learner: Learner
+
+    def __init__(self, responses: BinaryIO) -> None:
+        self._responses = responses
+
+    def serve(self, request: messages.Request) -> None:
+        try:
+            self._send(messages.Done(metrics=self._run(request) or {}))
+        except EnvfarmError as error:
+            self._send(messages.Failed(message=str(error), bad_input=isinstance(error, InputError)))
+
+    def _run(self, request: messages.Request) -> dict[str, float] | None:
+        match request:
+            case messages.Open():
+                self._learner = Learner(request.setup)
+            case messages.Step():
+                return self._learner.step(request.rollouts)
+            case messages.Save():
+                self._learner.save(request.directory)
+            case messages.RunMidtrain():
+                midtraining.train(request.config, request.corpus, request.directory, self._report)
+        return None
+
+    def _report(self, step: int, loss: float) -> None:
+        self._send(messages.Progress(step=step, loss=loss))
+
+    def _send(self, response: messages.Response) -> None:
+        self._responses.write(response.line())
+        self._responses.flush()
+
+
+def main(response_fd: int) -> None:
+    with os.fdopen(response_fd, "wb") as responses:
+        worker = _Worker(responses)
+        for line in sys.stdin.buffer:
+            worker.serve(messages.REQUEST.validate_json(line))
