@@ -6,7 +6,7 @@ must read the file to know which edit is right. No problem is in more than one o
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from random import Random
@@ -159,9 +159,9 @@ def decoy(task: Task, seed: int = 0) -> str:
     return Random(f"{task.name} {seed}").choice(others).source
 
 
-def blind_success(among: Iterable[Problem] | None = None) -> float:
-    """The chance level: the share of problems that the best single edit, made unseen, fixes."""
-    families = Counter(problem.family for problem in among or problems("heldout"))
+def blind_success() -> float:
+    """The chance level: the share of held-out problems that the best edit, made unseen, fixes."""
+    families = Counter(problem.family.name for problem in problems("heldout"))
     return max(families.values()) / families.total()
 
 

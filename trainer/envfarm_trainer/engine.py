@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -98,7 +99,7 @@ class _Batch:
         if len(completions) == len(self._completions):
             return
         rows = self._ids.new_tensor([self._completions.index(each) for each in completions])
-        self._cache.reorder_cache(rows)
+        self._cache.reorder_cache(cast(torch.LongTensor, rows))
         self._ids, self._real = self._ids[rows], self._real[rows]
         self._completions = list(completions)
 
@@ -119,7 +120,7 @@ class _Batch:
 
     def record(self, chosen: Tensor) -> None:
         """A token keeps the routes of its first pass, which is the one that gave a log-prob."""
-        routes = chosen.unflatten(0, (len(self._ids), -1)).cpu().numpy().astype("<i2")
+        routes = torch.unflatten(chosen, 0, (len(self._ids), -1)).cpu().numpy().astype("<i2")
         lengths = self._real[:, : self._fed].sum(1).tolist()
         for completion, row, length in zip(self._completions, routes, lengths, strict=True):
             if (new := length - completion.routed) > 0:

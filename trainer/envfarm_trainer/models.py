@@ -1,10 +1,11 @@
 """Loads and saves transformers models, quietly and with one-line errors."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, cast
 
-import huggingface_hub.utils.logging
 import torch
 import transformers
 from transformers import (
@@ -21,9 +22,9 @@ from envfarm_trainer.preflight import first_line
 
 def prepare(device: str, threads: int | None) -> torch.device:
     """Sets torch up. Call it in the thread that will compute, as thread counts are per thread."""
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    transformers.logging.disable_progress_bar()
-    huggingface_hub.utils.logging.set_verbosity_error()
+    for library in ("transformers", "huggingface_hub"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     if threads:
         torch.set_num_threads(threads)
     if device == "auto":
@@ -49,7 +50,7 @@ def load_model(
 ) -> PreTrainedModel:
     """The model in eval mode: with dropout, a trainer's log-probs would not be the sampler's."""
     with _loading(name):
-        loaded, report = AutoModelForCausalLM.from_pretrained(
+        loaded, report = cast(Any, AutoModelForCausalLM).from_pretrained(
             name, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
         model: PreTrainedModel = loaded.to(device).eval()

@@ -54,7 +54,7 @@ def new_tokenizer(shape: NewModel, corpus: Corpus) -> PreTrainedTokenizerBase:
         show_progress=False,
     )
     tokenizer.train_from_iterator(_texts(corpus), trainer)
-    return TokenizersBackend(
+    return TokenizersBackend(  # type: ignore[no-untyped-call]
         tokenizer_object=tokenizer, eos_token=_END, pad_token=_END, chat_template=_CHAT_TEMPLATE
     )
 
@@ -74,7 +74,7 @@ def new_model(shape: NewModel, tokenizer: PreTrainedTokenizerBase, context: int)
         max_position_embeddings=context,
         eos_token_id=tokenizer.eos_token_id,
     )
-    model: PreTrainedModel = AutoModelForCausalLM.from_config(config)
+    model: PreTrainedModel = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
     return model
 
 
