@@ -9,6 +9,7 @@ from envfarm.inputs import Strict
 MAX_GROUP_SIZE = 128
 
 Count = Annotated[int, Field(ge=1, le=10**9)]
+Name = Annotated[str, Field(min_length=1)]
 Positive = Annotated[float, Field(gt=0)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
@@ -61,7 +62,7 @@ class Train(_Table):
 
 
 class Heldout(_Table):
-    tasks: str
+    tasks: Name
     group_size: int = Field(default=1, ge=1, le=MAX_GROUP_SIZE)
 
 
@@ -101,9 +102,9 @@ class Midtrain(_Table):
 
 class RunConfig(_Table):
     format: Literal[1] = 1
-    tasks: str
+    tasks: Name
     policy: str | None = None
-    out: str | None = None
+    out: Name | None = None
     group_size: int = Field(default=1, ge=1, le=MAX_GROUP_SIZE)
     concurrency: int = Field(default=32, ge=1, le=100_000)
     seed: Seed = 0
@@ -124,3 +125,11 @@ class RunConfig(_Table):
         if self.heldout and not self.train:
             raise ValueError("heldout: needs a [train] table; to evaluate, name them in `tasks`")
         return self
+
+
+class MidtrainFile(_Table):
+    """What `envfarm midtrain` reads of a config. It passes over a run's other keys."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    midtrain: Midtrain

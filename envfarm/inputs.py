@@ -79,11 +79,11 @@ def validate(model: type[ModelT], data: object, place: object) -> ModelT:
         raise InputError(f"{place}: {explain(model, error)}") from None
 
 
-def explain(model: type[BaseModel], error: ValidationError) -> str:
+def explain(model: type[BaseModel], error: ValidationError, within: str = "") -> str:
     """One fault as `key: cause`."""
     fault = first_fault(error)
     parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"])
-    key = "".join(parts).removeprefix(".")
+    key = (within + "".join(parts)).removeprefix(".")
     return f"{key}: {_cause(model, fault)}" if key else _cause(model, fault)
 
 

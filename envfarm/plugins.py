@@ -6,7 +6,7 @@ import traceback
 from functools import cache
 from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
-from importlib.util import module_from_spec, spec_from_file_location
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -27,6 +27,11 @@ def load(group: str, kind: str, name: str) -> Any:
     if ":" in name:
         return load_reference(name)
     raise InputError(f"unknown {kind} '{name}'{suggest(name, registered(group))}")
+
+
+def is_importable(source: str) -> bool:
+    package = source.partition(".")[0]
+    return source.endswith(".py") or (package.isidentifier() and find_spec(package) is not None)
 
 
 def load_reference(reference: str) -> Any:

@@ -4,28 +4,28 @@ import asyncio
 import logging
 import os
 import resource
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Self
 
 import psutil
 
-from envfarm import cache, plugins
+from envfarm import plugins
 from envfarm.config import FarmConfig
 from envfarm.errors import FarmError, GuestError, InputError
 from envfarm.farm import host
 from envfarm.farm.admission import VM_FLOOR_MIB, CpuClaim, MemoryBudget
 from envfarm.farm.backends.protocol import Backend, Machine, MachineSpec, SavedState
-from envfarm.farm.images import Image, get_image, recipe_for
+from envfarm.farm.images import get_image
 from envfarm.farm.link import Link
 from envfarm.farm.runtime import Runtime, get_runtime
-from envfarm.farm.snapshot import Snapshot
+from envfarm.farm.snapshot import Snapshot, cached_snapshot
 from envfarm.farm.stopwatch import waiting_on_farm
 from envfarm.farm.trees import put_tree
-from envfarm.farm.vm import VM
+from envfarm.farm.vm import VM, start_standby
 from envfarm.files import Tree
 from envfarm.inputs import validate
 from envfarm.task import WORKSPACE, Task
@@ -60,8 +60,8 @@ class Farm:
         self._cpu_slots = asyncio.Semaphore(cpu_slots or len(os.sched_getaffinity(0)))
         self._vm_memory_mib = vm_memory_mib
         self._runtime: Runtime | None = None
-        self._snapshots: dict[str, Snapshot] = {}
-        self._building = asyncio.Lock()
+        self._snapshots: dict[tuple[str, ...], Snapshot] = {}
+        self._building: dict[tuple[str, ...], asyncio.Lock] = defaultdict(asyncio.Lock)
         self._links: set[Link] = set()
 
     async def __aenter__(self) -> Self:
@@ -88,17 +88,23 @@ class Farm:
     def open_vms(self) -> int:
         return len(self._links)
 
-    async def snapshot(self, source: str | Task) -> Snapshot:
-        """The snapshot of a booted image, or of a task with its workspace in place. Cached."""
+    async def snapshot(self, source: str | Task, *, standby: Sequence[str] = ()) -> Snapshot:
+        """The snapshot of a booted image, or of a task with its workspace in place. Cached.
+
+        `standby` is a program to start before the snapshot. It loads what it needs and sends
+        itself SIGSTOP; in each clone, `VM.resume` then runs the rest of it.
+        """
         if isinstance(source, Task):
-            return replace(await self.snapshot(source.image), workspace=source.workspace)
-        if source not in self._snapshots:
-            recipe_for(source)
-            with waiting_on_farm():
-                async with self._building:
-                    if source not in self._snapshots:
-                        self._snapshots[source] = await self._image_snapshot(source)
-        return self._snapshots[source]
+            snapshot = await self.snapshot(source.image, standby=standby)
+            return replace(snapshot, workspace=source.workspace)
+        name = (source, *standby)
+        with waiting_on_farm():
+            async with self._building[name]:
+                if name not in self._snapshots:
+                    self._snapshots[name] = await (
+                        self._with_standby(source, standby) if standby else self._booted(source)
+                    )
+        return self._snapshots[name]
 
     @asynccontextmanager
     async def restore(self, snapshot: Snapshot) -> AsyncIterator[VM]:
@@ -107,21 +113,31 @@ class Farm:
         async with self._open(start, snapshot.spec, snapshot.workspace) as vm:
             yield vm
 
-    async def _image_snapshot(self, name: str) -> Snapshot:
+    async def _booted(self, name: str) -> Snapshot:
         runtime, image = self._require_open(), await get_image(name)
         spec = MachineSpec(runtime, image.disk, self._vm_memory_mib)
-        parts = (self._backend.fingerprint, runtime.digest, image.digest, image.recipe.warm)
-        key = cache.key(*parts, spec.memory_mib)
-        folder = await cache.entry("snapshots", key, partial(self._boot, name, image, spec))
-        return Snapshot(spec, _state_in(folder))
 
-    async def _boot(self, name: str, image: Image, spec: MachineSpec, folder: Path) -> None:
-        _log.info("booting the %s image for its snapshot (once)", name)
-        async with self._open(partial(self._backend.boot, spec), spec, {}) as vm:
-            await put_tree(vm, WORKSPACE, {})
-            for command in image.recipe.warm:
-                await vm.exec(command, timeout=_BOOT_SECONDS)
-            await vm.link.save(_state_in(folder))
+        async def build(state: SavedState) -> None:
+            _log.info("booting the %s image for its snapshot (once)", name)
+            async with self._open(partial(self._backend.boot, spec), spec, {}) as vm:
+                await put_tree(vm, WORKSPACE, {})
+                for command in image.recipe.warm:
+                    await vm.exec(command, timeout=_BOOT_SECONDS)
+                await vm.link.save(state)
+
+        parts = (self._backend.fingerprint, runtime.digest, image.digest, image.recipe.warm)
+        return await cached_snapshot(spec, parts, build)
+
+    async def _with_standby(self, name: str, argv: Sequence[str]) -> Snapshot:
+        base = await self.snapshot(name)
+
+        async def build(state: SavedState) -> None:
+            _log.info("saving a %s snapshot with a grader's program loaded (once)", name)
+            async with self.restore(base) as vm:
+                await start_standby(vm, argv, _BOOT_SECONDS)
+                await vm.link.save(state)
+
+        return await cached_snapshot(base.spec, (base.state.memory.parent.name, *argv), build)
 
     @asynccontextmanager
     async def _open(
@@ -155,7 +171,3 @@ class Farm:
         if self._runtime is None:
             raise FarmError("the farm is not open; use it in `async with`")
         return self._runtime
-
-
-def _state_in(folder: Path) -> SavedState:
-    return SavedState(folder / "memory", folder / "devices")

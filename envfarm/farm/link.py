@@ -56,10 +56,10 @@ class Link:
             _, reply = await self._send({"op": operation, **arguments}, payload)
             return await self._answer(reply, arguments.get("path"))
 
-    async def run(self, arguments: Header, stdin: bytes, timeout: float) -> tuple[Reply, bool]:
+    async def run(self, request: Header, stdin: bytes, timeout: float) -> tuple[Reply, bool]:
         """Runs a command. Returns its reply, and whether it had to be killed."""
         async with self._working():
-            call_id, reply = await self._send({"op": "exec", **arguments}, stdin)
+            call_id, reply = await self._send(request, stdin)
             finished = False
             try:
                 finished = await self._wait(reply, timeout)

@@ -96,10 +96,9 @@ async def _pack(base: Path, sources: list[Path], folder: Path) -> None:
         shutil.copy(source, package)
     (root / "init").write_text(_INIT)
     # Importing the agent once, here, writes bytecode for just the modules that it uses.
-    python = [root / _LOADER, "--library-path", root / _LIBRARY_FOLDER, root / "usr/bin" / _PYTHON]
-    await host.run(
-        ["env", "-i", f"PYTHONHOME={root}/usr", *python, "-SPc", "import envfarm.guest.boot"]
-    )
+    loader = [str(root / _LOADER), "--library-path", str(root / _LIBRARY_FOLDER)]
+    python = ["env", "-i", f"PYTHONHOME={root}/usr", *loader, f"{root}/usr/bin/{_PYTHON}"]
+    await host.run([*python, "-SPc", "import envfarm.guest.boot"])
     (folder / "initramfs").write_bytes(b"".join(_cpio(root)))
     shutil.rmtree(root)
 

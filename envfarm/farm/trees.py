@@ -21,7 +21,9 @@ _Kind = Literal["file", "symlink", "directory", "large", "deleted"]
 
 class _Changed(BaseModel):
     entries: list[
-        tuple[RelativePath, _Kind, Annotated[int, Field(ge=0, le=0o777)], Annotated[int, Field(ge=0)]]
+        tuple[
+            RelativePath, _Kind, Annotated[int, Field(ge=0, le=0o777)], Annotated[int, Field(ge=0)]
+        ]
     ]
 
 

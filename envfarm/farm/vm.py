@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel, Field
 
+from envfarm.errors import FarmError
 from envfarm.farm.backends.protocol import MachineSpec
 from envfarm.farm.link import Link, parse
 from envfarm.farm.snapshot import Snapshot, scratch_snapshot
+from envfarm.guest.protocol import Header, Reply
 from envfarm.task import WORKSPACE
 
 CHUNK_BYTES = 1 << 20
@@ -59,20 +61,14 @@ class VM:
         max_output: int = MAX_OUTPUT_BYTES,
     ) -> ExecResult:
         """Runs a string with bash, or a list as it is. A timeout kills all that it started."""
-        if not timeout > 0:
-            raise ValueError("timeout must be above 0")
         if not 0 <= max_output <= MAX_OUTPUT_BYTES:
             raise ValueError(f"max_output must be from 0 to {MAX_OUTPUT_BYTES}")
-        arguments = {
-            "command": command if isinstance(command, str) else list(command),
-            "cwd": absolute(cwd),
-            "env": dict(env or {}),
-            "max_output": max_output,
-        }
-        (header, output), timed_out = await self.link.run(arguments, stdin, timeout)
-        exited = parse(_Exited, header)
-        stdout, stderr = output[: exited.split], output[exited.split :]
-        return ExecResult(exited.exit_code, stdout, stderr, timed_out, exited.cut)
+        request = _exec_request(command, absolute(cwd), env or {}, max_output)
+        return _result(*await self.link.run(request, stdin, timeout))
+
+    async def resume(self, *, timeout: float = 120, stdin: bytes = b"") -> ExecResult:
+        """Lets the snapshot's standby program go on, and waits for it as `exec` would."""
+        return _result(*await self.link.run({"op": "resume"}, stdin, timeout))
 
     async def read(self, path: str, *, max_bytes: int = 256 << 20) -> bytes:
         data = bytearray()
@@ -97,3 +93,28 @@ class VM:
         snapshot = scratch_snapshot(self._spec)
         await self.link.save(snapshot.state)
         return snapshot
+
+
+async def start_standby(vm: VM, argv: Sequence[str], timeout: float) -> None:
+    """Starts a program and waits until it has stopped itself with SIGSTOP."""
+    request = _exec_request(argv, "/", {}, MAX_OUTPUT_BYTES) | {"standby": True}
+    reply, timed_out = await vm.link.run(request, b"", timeout)
+    if not reply[0].get("standing_by"):
+        lines = _result(reply, timed_out).stderr.decode(errors="replace").strip().splitlines()
+        raise FarmError(
+            f"{argv[0]} ended before it stood by: {lines[-1] if lines else 'no output'}"
+        )
+
+
+def _exec_request(
+    command: str | Sequence[str], cwd: str, env: Mapping[str, str], max_output: int
+) -> Header:
+    argv = command if isinstance(command, str) else list(command)
+    return {"op": "exec", "argv": argv, "cwd": cwd, "env": dict(env), "max_output": max_output}
+
+
+def _result(reply: Reply, timed_out: bool) -> ExecResult:
+    header, output = reply
+    exited = parse(_Exited, header)
+    stdout, stderr = output[: exited.split], output[exited.split :]
+    return ExecResult(exited.exit_code, stdout, stderr, timed_out, exited.cut)

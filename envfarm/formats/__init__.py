@@ -1,0 +1,1 @@
+"""Loaders for what users write: run configs, tasks and mid-training data."""

@@ -7,14 +7,14 @@ from functools import cached_property
 
 from pydantic import Field
 
+from envfarm.diff import unified_diff
 from envfarm.episode import Episode, Score
 from envfarm.errors import GuestError
 from envfarm.farm.farm import Farm
 from envfarm.farm.trees import put_tree
 from envfarm.farm.vm import VM
-from envfarm.grading.diff import unified_diff
 from envfarm.inputs import Strict
-from envfarm.task import WORKSPACE, Task
+from envfarm.task import TESTS, WORKSPACE, Task
 
 
 class Attempt:
@@ -31,14 +31,15 @@ class Attempt:
         return unified_diff(self.task.workspace, self.episode.submission)
 
     @asynccontextmanager
-    async def vm(self, *, tests: bool = True) -> AsyncIterator[VM]:
+    async def vm(self, *, tests: bool = True, standby: Sequence[str] = ()) -> AsyncIterator[VM]:
         """A fresh clone that holds the submitted workspace, and the hidden tests at `/tests`.
 
-        Pass `tests=False` to keep them from the submitted code.
+        Pass `tests=False` to keep them from the submitted code. For `standby`, see `Farm.snapshot`.
         """
-        async with self._farm.restore(await self._farm.snapshot(self.task)) as vm:
-            if tests:
-                await put_tree(vm, "/tests", self.task.tests)
+        snapshot = await self._farm.snapshot(self.task, standby=standby)
+        async with self._farm.restore(snapshot) as vm:
+            if tests and self.task.tests:
+                await put_tree(vm, TESTS, self.task.tests)
             try:
                 await put_tree(vm, WORKSPACE, self.episode.submission)
             except OSError as error:

@@ -67,6 +67,8 @@ class Agent:
     def _dispatch(self, call_id: int, operation: str, arguments: Header) -> None:
         if operation == "exec":
             self._commands.start(call_id, **arguments)
+        elif operation == "resume":
+            self._commands.resume(call_id, **arguments)
         elif operation == "hold":
             # Stay silent until the next request, so that a snapshot holds no half-sent frame.
             self._send(call_id, ({}, b""))

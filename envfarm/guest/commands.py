@@ -45,11 +45,12 @@ class Capture:
 
 
 class _Command:
-    def __init__(self, call_id: int, cgroup: str, pid: int, pipes: dict[int, Capture]) -> None:
+    def __init__(self, call_id: int, cgroup: str) -> None:
         self.call_id: int | None = call_id
         self.cgroup = cgroup
-        self.pid = pid
-        self.pipes = pipes
+        self.stdin = os.memfd_create("stdin")
+        self.pid = 0
+        self.pipes: dict[int, Capture] = {}
 
 
 class Commands:
@@ -62,62 +63,75 @@ class Commands:
         self._serial = itertools.count()
         self._running: dict[int, _Command] = {}
         self._pipes: dict[int, Capture] = {}
+        self._standing_by: _Command | None = None
 
     def start(
         self,
         call_id: int,
-        command: str | list[str],
+        argv: str | list[str],
         cwd: str,
         env: dict[str, str],
         max_output: int,
+        standby: bool = False,
         data: bytes = b"",
     ) -> None:
-        cgroup = str(next(self._serial))
-        os.mkdir(cgroup, dir_fd=self._task_cgroup)
-        (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
-        pipes = {stdout: Capture(max_output), stderr: Capture(max_output)}
-        for pipe, capture in pipes.items():
-            os.set_blocking(pipe, False)
-            self._poller.register(pipe, select.EPOLLIN)
-            self._pipes[pipe] = capture
+        command = _Command(call_id, cgroup=str(next(self._serial)))
+        os.mkdir(command.cgroup, dir_fd=self._task_cgroup)
+        os.pwrite(command.stdin, data, 0)
+        outputs = [self._open_pipe(command, max_output) for _ in range(2)]
         try:
             if (pid := os.fork()) == 0:
-                self._become(command, cwd, env, cgroup, data, stdout_end, stderr_end)
+                self._become(argv, cwd, env, command.cgroup, [command.stdin, *outputs])
         finally:
-            os.close(stdout_end)
-            os.close(stderr_end)
-        exited = os.pidfd_open(pid)
+            for output in outputs:
+                os.close(output)
+        command.pid, exited = pid, os.pidfd_open(pid)
         self._poller.register(exited, select.EPOLLIN)
-        self._running[exited] = _Command(call_id, cgroup, pid, pipes)
+        self._running[exited] = command
+        if standby:
+            self._await_standby(call_id, command)
+
+    def _open_pipe(self, command: _Command, max_output: int) -> int:
+        pipe, write_end = os.pipe()
+        os.set_blocking(pipe, False)
+        self._poller.register(pipe, select.EPOLLIN)
+        self._pipes[pipe] = command.pipes[pipe] = Capture(max_output)
+        return write_end
 
     def _become(
-        self,
-        command: str | list[str],
-        cwd: str,
-        env: dict[str, str],
-        cgroup: str,
-        stdin: bytes,
-        stdout: int,
-        stderr: int,
+        self, argv: str | list[str], cwd: str, env: dict[str, str], cgroup: str, streams: list[int]
     ) -> NoReturn:
         try:
-            os.dup2(stdout, 1)
-            os.dup2(stderr, 2)
+            for number, stream in enumerate(streams):
+                os.dup2(stream, number)
             self._control(f"{cgroup}/cgroup.procs", b"0")
             os.setsid()
-            os.dup2(os.memfd_create("stdin"), 0)
-            os.pwrite(0, stdin, 0)
             # Python ignores these two, and ignored signals survive an exec.
             signal.signal(signal.SIGPIPE, signal.SIG_DFL)
             signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
             os.chdir(cwd)
-            if isinstance(command, str):
-                command = ["bash" if os.path.exists("/bin/bash") else "sh", "-c", command]
-            os.execvpe(command[0], command, _ENVIRONMENT | env)
+            if isinstance(argv, str):
+                argv = ["bash" if os.path.exists("/bin/bash") else "sh", "-c", argv]
+            os.execvpe(argv[0], argv, _ENVIRONMENT | env)
         except Exception as error:
             os.write(2, f"cannot start the command: {error}\n".encode(errors="replace"))
         finally:
             os._exit(127)
+
+    def _await_standby(self, call_id: int, command: _Command) -> None:
+        """Answers once the command has stopped itself. If it exits, that is reported as usual."""
+        event = os.waitid(os.P_PID, command.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        if event and event.si_code == os.CLD_STOPPED:
+            self._standing_by, command.call_id = command, None
+            self._send(call_id, ({"standing_by": True}, b""))
+
+    def resume(self, call_id: int, data: bytes = b"") -> None:
+        command, self._standing_by = self._standing_by, None
+        if command is None or command not in self._running.values():
+            raise ValueError("no program is standing by")
+        os.pwrite(command.stdin, data, 0)
+        command.call_id = call_id
+        os.kill(command.pid, signal.SIGCONT)
 
     def on_ready(self, descriptor: int) -> None:
         if descriptor in self._pipes:
@@ -137,6 +151,7 @@ class Commands:
     def _finish(self, command: _Command) -> None:
         """A command is done when it exits. What it left running keeps its pipes, unheard."""
         code = os.waitstatus_to_exitcode(os.waitpid(command.pid, 0)[1])
+        os.close(command.stdin)
         for pipe, capture in command.pipes.items():
             if self._pipes.get(pipe) is capture:
                 self._drain(pipe)

@@ -19,8 +19,12 @@ _log = logging.getLogger(__name__)
 
 _PROBE_SECONDS = 10
 _KVM = ("-accel", "kvm", "-cpu", "host")
-# x86-64-v2, which today's wheels assume. A smaller translation buffer halves the speed.
-_EMULATED = ("-accel", "tcg,tb-size=32", "-cpu", "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt")
+_EMULATED = (
+    # Only the used part of the translation buffer takes memory. One Python start overflows 32 MiB.
+    *("-accel", "tcg,tb-size=128"),
+    # x86-64-v2, which today's wheels assume. Without `arat` an idle guest keeps its timer ticking.
+    *("-cpu", "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+arat"),
+)
 _COMMON = (
     *("-nodefaults", "-no-user-config", "-display", "none"),
     *("-action", "reboot=shutdown,shutdown=pause"),
@@ -35,6 +39,8 @@ _KERNEL_ARGUMENTS = (
     # The VM is the only boundary, so defences between processes inside it buy nothing.
     "console=ttyS0 quiet panic=-1 reboot=t nowatchdog mitigations=off init_on_alloc=0"
     " transparent_hugepage=never cryptomgr.notests"
+    # At fixed addresses, a program that runs again reuses its translated code.
+    " norandmaps"
     # The agent starts before the kernel has any entropy.
     " PYTHONHASHSEED=0"
 )

@@ -102,7 +102,9 @@ class QemuMachine:
                 await call("stop")
                 # Despite its name this needs no Xen: it writes all state except memory.
                 await call("xen-save-devices-state", filename=str(state.devices), live=False)
-                await call("pmemsave", val=0, size=self._memory_mib << 20, filename=str(state.memory))
+                await call(
+                    "pmemsave", val=0, size=self._memory_mib << 20, filename=str(state.memory)
+                )
                 await call("cont")
         except TimeoutError:
             raise FarmError("QEMU did not finish a snapshot") from None

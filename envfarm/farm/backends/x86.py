@@ -15,7 +15,7 @@ def cpu_identity() -> list[str]:
 
 
 def timestamp_counter_khz() -> int:
-    """The rate that an emulated guest's clock ticks at. Linux tells unprivileged users no other way."""
+    """The rate of an emulated guest's clock. Measured, since Linux does not tell plain users."""
     protection = mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC
     with mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE, protection) as code:
         code.write(_READ_TIMESTAMP_COUNTER)

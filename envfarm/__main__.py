@@ -1,0 +1,3 @@
+from envfarm.cli import main
+
+main()

@@ -1,0 +1,80 @@
+"""Progress on stderr: live bars on a terminal, plain lines in a log.
+
+Both are drawn by their own thread, so they go on while the event loop is busy.
+"""
+
+import logging
+import threading
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from envfarm.cli.text import duration, printable
+from envfarm.controller.progress import Progress, Stage
+
+_HEARTBEAT_SECONDS = 5
+
+
+class Display(logging.Handler):
+    def __init__(self, progress: Progress) -> None:
+        super().__init__()
+        self._progress = progress
+        self._console = Console(stderr=True, soft_wrap=True)
+        self._started = self._last_line = time.monotonic()
+        self._stopped = threading.Event()
+        self._live = Live(console=self._console, get_renderable=self._bars, transient=True)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def __enter__(self) -> Self:
+        logger = logging.getLogger("envfarm")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(self)
+        if self._console.is_interactive:
+            self._live.start()
+        else:
+            threading.Thread(target=self._beat, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        logging.getLogger("envfarm").removeHandler(self)
+        self._stopped.set()
+        self._live.stop()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._line(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else "")
+
+    def _line(self, message: str, style: str = "") -> None:
+        self._last_line = time.monotonic()
+        stamp = (f"[{duration(self.seconds)}] ", "dim")
+        self._console.print(Text.assemble(stamp, (printable(message[:1000]), style)))
+
+    def _beat(self) -> None:
+        while not self._stopped.wait(0.5):
+            if time.monotonic() - self._last_line >= _HEARTBEAT_SECONDS:
+                parts = [f"{s.name} {_counts(s)}".strip() for s in self._progress.stages]
+                self._line("; ".join([*(parts or ["working"]), *self._vms()]))
+
+    def _bars(self) -> Table:
+        table = Table.grid(padding=(0, 1))
+        for stage in self._progress.stages:
+            bar = ProgressBar(total=stage.total, completed=stage.done, width=24)
+            table.add_row(Text(stage.name), bar, Text(_counts(stage)))
+        table.add_row(Text(", ".join([duration(self.seconds), *self._vms()]), "dim"))
+        return table
+
+    def _vms(self) -> list[str]:
+        count = self._progress.open_vms()
+        return [f"{count} VM{'s' * (count > 1)} open"] if count else []
+
+
+def _counts(stage: Stage) -> str:
+    count = f"{stage.done}/{stage.total}" if stage.total else ""
+    return ", ".join(part for part in (count, stage.detail) if part)

@@ -1,0 +1,74 @@
+"""`envfarm midtrain`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from envfarm.cli.options import Assignments
+from envfarm.cli.text import printable
+from envfarm.errors import InputError
+
+
+def midtrain(
+    config: Annotated[Path | None, typer.Argument(metavar="[CONFIG.toml]")] = None,
+    data: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATH", help="JSONL, code, a folder or file.py:function. May be repeated."
+        ),
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME_OR_DIR", help="Start from this, not from a new MoE.")
+    ] = None,
+    steps: Annotated[int | None, typer.Option(metavar="N", help="Train for N steps.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new folder for the model, not the cache.")
+    ] = None,
+    assignments: Assignments = None,
+) -> None:
+    """Train a model on code and transcripts. With no config and no --data, train the demo's."""
+    from envfarm.cli.display import Display
+    from envfarm.cli.interrupts import run_until_signal
+    from envfarm.config import MidtrainFile
+    from envfarm.controller import midtraining
+    from envfarm.controller.progress import Progress
+    from envfarm.formats.config_file import load_config, overrides_from
+    from envfarm.formats.corpus import load_corpus
+    from envfarm.paths import bundled
+
+    flags = {
+        "--data": ("midtrain.data", data or None),
+        "--model": ("midtrain.model", model),
+        "--steps": ("midtrain.steps", steps),
+    }
+    overrides = overrides_from(flags, assignments or [])
+    if stray := [
+        override.key for override in overrides if override.key.split(".")[0] != "midtrain"
+    ]:
+        raise InputError(f"--set: {stray[0]}: only keys under `midtrain.` apply here")
+    if config is None and all(override.key != "midtrain.data" for override in overrides):
+        config = bundled("tasks") / "demo.toml"
+    settings = load_config(MidtrainFile, config, overrides).midtrain
+    if out:
+        _check_free(out)
+    progress = Progress()
+
+    async def train() -> None:
+        corpus = load_corpus(settings.data)
+        if out:
+            await midtraining.midtrain(settings, corpus, out.absolute(), progress)
+        print(printable(str(out or await midtraining.cached_model(settings, corpus, progress))))
+
+    with Display(progress):
+        raise typer.Exit(run_until_signal(train()))
+
+
+def _check_free(out: Path) -> None:
+    if os.path.lexists(out) and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out}: already exists; choose another --out")
+    try:
+        out.absolute().parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{out}: {error.strerror}") from None

@@ -1,0 +1,10 @@
+"""Options that several verbs share."""
+
+from typing import Annotated
+
+import typer
+
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a config key. May be repeated."),
+]

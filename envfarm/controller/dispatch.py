@@ -1,0 +1,69 @@
+"""Sends groups out, and records each as it comes back."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from envfarm.controller.concurrency import concurrently
+from envfarm.controller.decisions import ErrorBudget
+from envfarm.controller.group import GroupRequest, GroupRunner
+from envfarm.controller.progress import Progress, Stage
+from envfarm.episode import Group
+from envfarm.errors import ErrorBudgetExceeded
+from envfarm.runs.rows import Phase
+from envfarm.runs.writer import RunWriter
+from envfarm.task import Task
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Dispatcher:
+    runner: GroupRunner
+    writer: RunWriter
+    budget: ErrorBudget
+    progress: Progress
+    concurrency: int
+
+    async def run_group(
+        self, task: Task, size: int, phase: Phase, step: int | None, number: int, stage: Stage
+    ) -> Group:
+        group_id = f"{phase}-{number:05}" if step is None else f"{phase}-{step:05}-{number:04}"
+        group = await self.runner.run_group(GroupRequest(id=group_id, task=task, size=size))
+        self.writer.add_group(task, group, phase, step)
+        stage.done += size
+        self._charge(group)
+        return group
+
+    async def evaluate(
+        self, tasks: Sequence[Task], size: int, phase: Phase, step: int | None, title: str
+    ) -> None:
+        waiting = enumerate(tasks)
+        total, scored = 0.0, 0
+
+        async def work(stage: Stage) -> None:
+            nonlocal total, scored
+            for number, task in waiting:
+                group = await self.run_group(task, size, phase, step, number, stage)
+                total += sum(episode.reward or 0 for episode in group.scored)
+                scored += len(group.scored)
+                stage.detail = f"mean reward {total / scored:.3f}" if scored else ""
+
+        # Twice what fills the farm, since a group's last episode keeps its worker.
+        workers = min(len(tasks), 2 * math.ceil(self.concurrency / size))
+        with self.progress.stage(title, len(tasks) * size) as stage:
+            await concurrently(work(stage) for _ in range(workers))
+        _log.info("%s: %s", title, stage.detail or "nothing was scored")
+
+    def _charge(self, group: Group) -> None:
+        failed = [episode for episode in group.episodes if episode.reward is None]
+        for episode in failed:
+            _log.warning("error in %s (%s): %s", episode.id, episode.task, episode.error)
+        self.budget.episodes += len(group.episodes)
+        self.budget.errors += len(failed)
+        if failed and self.budget.exceeded:
+            raise ErrorBudgetExceeded(
+                f"{self.budget.errors} of {self.budget.episodes} episodes ended in error, which is"
+                f" over errors.budget ({self.budget.share:g}). The last: {failed[-1].error}"
+            )

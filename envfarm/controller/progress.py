@@ -1,0 +1,28 @@
+"""What a run is doing now. The controller updates this, and a display reads it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False)
+class Stage:
+    name: str
+    total: int | None
+    done: int = 0
+    detail: str = ""
+
+
+@dataclass
+class Progress:
+    stages: tuple[Stage, ...] = ()
+    open_vms: Callable[[], int] = field(default=lambda: 0)
+
+    @contextmanager
+    def stage(self, name: str, total: int | None = None) -> Iterator[Stage]:
+        stage = Stage(name, total)
+        self.stages += (stage,)
+        try:
+            yield stage
+        finally:
+            self.stages = tuple(other for other in self.stages if other is not stage)

@@ -1,0 +1,56 @@
+"""One try at an episode: a fresh VM, the agent loop, and the files that it changed."""
+
+import time
+from typing import Any
+
+from envfarm.config import Limits
+from envfarm.episode import Episode, Status, Stop
+from envfarm.errors import FarmError, GuestError, PolicyError
+from envfarm.farm.farm import Farm
+from envfarm.farm.trees import collect_changes, watch_workspace
+from envfarm.harness.loop import AgentLoop, opening_prompt
+from envfarm.policy.protocol import Policy
+from envfarm.task import Task
+
+
+async def roll_out(
+    farm: Farm, policy: Policy, limits: Limits, task: Task, episode_id: str, seed: int
+) -> Episode:
+    """An ungraded episode. Its status is `error` if the farm or the engine failed."""
+    loop: AgentLoop | None = None
+    started = ready = time.monotonic()
+    try:
+        async with farm.restore(await farm.snapshot(task)) as vm:
+            await watch_workspace(vm)
+            ready = time.monotonic()
+            loop = AgentLoop(policy.converse(opening_prompt(task, limits, seed)), vm, limits)
+            await loop.run()
+            outcome = await _outcome(loop, task)
+    # Faults that the policy caused are dealt with inside, so these came before it acted.
+    except (FarmError, PolicyError, GuestError, OSError) as error:
+        outcome = {"status": Status.ERROR, "error": str(error)}
+    model = loop.model_seconds if loop else 0.0
+    seconds = {
+        "restore": ready - started,
+        "model": model,
+        "tools": time.monotonic() - ready - model,
+    }
+    return Episode(
+        id=episode_id,
+        task=task.name,
+        turns=loop.turns if loop else [],
+        seconds={stage: round(spent, 3) for stage, spent in seconds.items()},
+        **outcome,
+    )
+
+
+async def _outcome(loop: AgentLoop, task: Task) -> dict[str, Any]:
+    stop = loop.stop
+    try:
+        result: dict[str, Any] = {"submission": await collect_changes(loop.vm, task.workspace)}
+    except GuestError as error:
+        stop, result = Stop.GUEST_LOST, {"forfeit": str(error)}
+    except OSError as error:
+        result = {"forfeit": f"the workspace cannot be submitted: {error.strerror}"}
+    status = Status.FINISHED if stop is Stop.SUBMITTED else Status.TRUNCATED
+    return {"status": status, "stop": stop, "segments": loop.conversation.segments(), **result}

@@ -1,0 +1,105 @@
+"""A whole run: start the farm and the models, then evaluate or train."""
+
+import asyncio
+from contextlib import AsyncExitStack
+
+from envfarm import plugins
+from envfarm.controller.concurrency import concurrently, task_group
+from envfarm.controller.decisions import ErrorBudget
+from envfarm.controller.dispatch import Dispatcher
+from envfarm.controller.group import GroupRunner
+from envfarm.controller.midtraining import cached_model
+from envfarm.controller.plan import Plan
+from envfarm.controller.progress import Progress
+from envfarm.controller.training import Learner, train
+from envfarm.policy.learning import Corpus, Trainer, TrainerSetup
+from envfarm.policy.loading import load_policy
+from envfarm.policy.protocol import Policy, TrainablePolicy
+from envfarm.runs.rows import Phase
+from envfarm.runs.writer import RunWriter
+
+
+async def execute(plan: Plan, writer: RunWriter, progress: Progress) -> None:
+    """However this ends, no VM or process is left, and `run.json` says how it ended."""
+    try:
+        async with AsyncExitStack() as stack:
+            await _Run(plan, writer, progress, stack).run()
+    except (asyncio.CancelledError, KeyboardInterrupt):
+        writer.finish("interrupted")
+        raise
+    except Exception as error:
+        writer.finish("failed", str(error))
+        raise
+    writer.finish("finished")
+
+
+class _Run:
+    def __init__(
+        self, plan: Plan, writer: RunWriter, progress: Progress, stack: AsyncExitStack
+    ) -> None:
+        self._plan = plan
+        self._config = plan.config
+        self._writer = writer
+        self._progress = progress
+        self._stack = stack
+
+    async def run(self) -> None:
+        plan, config = self._plan, self._config
+        policy, learner = await self._start()
+        runner = GroupRunner(plan.farm, policy, config)
+        budget = ErrorBudget(config.errors.budget, plan.episodes)
+        dispatcher = Dispatcher(runner, self._writer, budget, self._progress, config.concurrency)
+        if not (learner and config.train):
+            await dispatcher.evaluate(plan.tasks, config.group_size, Phase.EVAL, None, "evaluation")
+            return
+        await self._measure_heldout(dispatcher, 0, "held-out, before")
+        await train(config, plan.tasks, learner, dispatcher)
+        await self._measure_heldout(dispatcher, config.train.steps, "held-out, after")
+
+    async def _measure_heldout(self, dispatcher: Dispatcher, step: int, title: str) -> None:
+        if heldout := self._config.heldout:
+            tasks = self._plan.heldout
+            await dispatcher.evaluate(tasks, heldout.group_size, Phase.HELDOUT, step, title)
+
+    async def _start(self) -> tuple[Policy, Learner | None]:
+        start = self._plan.start
+        if not isinstance(start, Corpus):
+            # A model that does not load is bad input, so it is found before any VM boots.
+            models = await self._open_models(start)
+            await self._open_farm()
+            return models
+        assert self._config.midtrain
+        async with task_group() as beside:
+            beside.create_task(self._open_farm())
+            model = await cached_model(self._config.midtrain, start, self._progress)
+            self._writer.note(midtrained_model=str(model))
+            return await self._open_models(load_policy(f"hf:{model}", self._config.sampling))
+
+    async def _open_farm(self) -> None:
+        farm = self._plan.farm
+        with self._progress.stage("preparing the VM snapshot"):
+            await self._stack.enter_async_context(farm)
+            self._progress.open_vms = lambda: farm.open_vms
+            self._writer.note(backend=farm.description)
+            for image in sorted({task.image for task in self._plan.tasks + self._plan.heldout}):
+                await farm.snapshot(image)
+
+    async def _open_models(self, policy: Policy) -> tuple[Policy, Learner | None]:
+        learner = self._make_learner(policy)
+        parts: list[Policy | Trainer] = [policy, learner.trainer] if learner else [policy]
+        for part in parts:
+            self._stack.push_async_callback(part.close)
+        with self._progress.stage("loading the policy"):
+            await concurrently(part.open() for part in parts)
+        return policy, learner
+
+    def _make_learner(self, policy: Policy) -> Learner | None:
+        if (settings := self._config.train) is None:
+            return None
+        assert isinstance(policy, TrainablePolicy)
+        setup = TrainerSetup(
+            policy.model, settings, self._config.seed, self._writer.make_weight_store()
+        )
+        return Learner(
+            plugins.load("trainers", "trainer", settings.trainer)(setup), policy, setup.store
+        )

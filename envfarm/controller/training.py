@@ -1,0 +1,93 @@
+"""The training loop. Later steps' rollouts run while the trainer works on this one.
+
+Staleness is bounded by holding rollouts back until the weights are new enough. None is dropped.
+"""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+
+from envfarm.config import RunConfig
+from envfarm.controller.concurrency import concurrently, task_group
+from envfarm.controller.decisions import last_step_to_sample, shuffled_epochs, staleness
+from envfarm.controller.dispatch import Dispatcher
+from envfarm.controller.progress import Stage
+from envfarm.episode import Group
+from envfarm.policy.learning import Trainer
+from envfarm.policy.protocol import TrainablePolicy
+from envfarm.runs.rows import Phase
+from envfarm.task import Task
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Learner:
+    """A trainer, the policy that follows it, and the store between them."""
+
+    trainer: Trainer
+    policy: TrainablePolicy
+    store: Path
+
+
+async def train(
+    config: RunConfig, tasks: Sequence[Task], learner: Learner, dispatcher: Dispatcher
+) -> None:
+    settings = config.train
+    assert settings
+    order = shuffled_epochs(tasks, config.seed)
+
+    async def sample(step: int, chosen: list[Task], stage: Stage) -> list[Group]:
+        return await concurrently(
+            dispatcher.run_group(task, config.group_size, Phase.TRAIN, step, number, stage)
+            for number, task in enumerate(chosen)
+        )
+
+    episodes = settings.steps * settings.groups_per_step * config.group_size
+    buffer: deque[asyncio.Task[list[Group]]] = deque()
+    with dispatcher.progress.stage("training", episodes) as stage:
+        async with task_group() as rollouts:
+            for step in range(1, settings.steps + 1):
+                horizon = last_step_to_sample(step - 1, settings.max_staleness, settings.steps)
+                for ahead in range(step + len(buffer), horizon + 1):
+                    chosen = list(islice(order, settings.groups_per_step))
+                    buffer.append(rollouts.create_task(sample(ahead, chosen, stage)))
+                row = await _take_step(step, buffer.popleft(), learner)
+                dispatcher.writer.add_metrics(row)
+                _log.info("step %d/%d: %s", step, settings.steps, _describe(row))
+                if step % settings.checkpoint_every == 0 or step == settings.steps:
+                    await learner.trainer.save(dispatcher.writer.checkpoint_path(step))
+
+
+async def _take_step(
+    step: int, batch: asyncio.Task[list[Group]], learner: Learner
+) -> dict[str, float | None]:
+    started = time.monotonic()
+    groups = await batch
+    sampled = time.monotonic()
+    metrics = await learner.trainer.step(groups)
+    await learner.policy.load_weights(learner.store, step)
+    scored = [episode for group in groups for episode in group.scored]
+    return {
+        "step": step,
+        "reward_mean": fmean(episode.reward or 0 for episode in scored) if scored else None,
+        "staleness_max": max((staleness(episode, step) for episode in scored), default=0),
+        "episodes": len(scored),
+        "errors": sum(len(group.episodes) for group in groups) - len(scored),
+        **metrics,
+        "wait_seconds": round(sampled - started, 3),
+        "train_seconds": round(time.monotonic() - sampled, 3),
+    }
+
+
+def _describe(row: dict[str, float | None]) -> str:
+    reward = "none" if row["reward_mean"] is None else f"{row['reward_mean']:.2f}"
+    return (
+        f"reward {reward}, mismatch KL {row['mismatch_kl']:.1e}, staleness {row['staleness_max']}"
+    )

@@ -1,0 +1,105 @@
+"""Builds a config from a TOML file and the flags that override it."""
+
+import os
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from envfarm.errors import InputError
+from envfarm.inputs import ModelT, explain, first_fault, read_toml
+
+_ALWAYS_PATHS = {"tasks", "out", "data"}
+_SOMETIMES_PATHS = {"policy", "model", "trainer"}
+_MAX_KEY_PARTS = 8
+
+
+@dataclass(frozen=True)
+class Override:
+    flag: str
+    key: str
+    value: object
+
+
+def overrides_from(
+    flags: Mapping[str, tuple[str, object]], assignments: Sequence[str]
+) -> list[Override]:
+    """`flags` maps each flag to its key and its value, which is `None` if it was not given."""
+    given = [
+        Override(flag, key, value) for flag, (key, value) in flags.items() if value is not None
+    ]
+    return given + [parse_assignment(text) for text in assignments]
+
+
+def parse_assignment(text: str) -> Override:
+    """`KEY=VALUE`, where the value is TOML or else a bare string."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals or not all(key.split(".")) or key.count(".") >= _MAX_KEY_PARTS:
+        raise InputError(f"--set {text[:200]}: should be KEY=VALUE, such as limits.turns=20")
+    try:
+        return Override("--set", key, tomllib.loads(f"value = {value}")["value"])
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return Override("--set", key, value)
+
+
+def load_config(model: type[ModelT], file: Path | None, overrides: Sequence[Override]) -> ModelT:
+    """A path in the file is relative to the file. A path in a flag is relative to the shell."""
+    data = _anchored(read_toml(file), file.parent) if file else {}
+    for override in overrides:
+        _assign(data, override)
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        key = ".".join(map(str, first_fault(error)["loc"]))
+        flags = [o.flag for o in overrides if key and _overlap(key, o.key)]
+        place = flags[-1] if flags else file
+        raise InputError(f"{place}: " * bool(place) + explain(model, error)) from None
+
+
+def _overlap(first: str, second: str) -> bool:
+    return f"{first}.".startswith(f"{second}.") or f"{second}.".startswith(f"{first}.")
+
+
+def _assign(data: dict[str, Any], override: Override) -> None:
+    *tables, last = override.key.split(".")
+    for name in tables:
+        data = data.setdefault(name, {})
+        if not isinstance(data, dict):
+            raise InputError(f"{override.flag}: {override.key}: '{name}' is not a table")
+    data[last] = _anchor(last, override.value, Path())
+
+
+def _anchored(table: dict[str, Any], base: Path) -> dict[str, Any]:
+    """Paths occur at the top level and in its tables, and no deeper."""
+    return {
+        key: {inner: _anchor(inner, item, base) for inner, item in value.items()}
+        if isinstance(value, dict)
+        else _anchor(key, value, base)
+        for key, value in table.items()
+    }
+
+
+def _anchor(key: str, value: Any, base: Path) -> Any:
+    if key == "data" and isinstance(value, list):
+        return [_anchor("tasks", item, base) for item in value]
+    if not isinstance(value, str) or not value:
+        return value
+    if "\0" in value:
+        raise InputError(f"{key}: has a NUL character")
+    if key in _ALWAYS_PATHS:
+        return os.path.abspath(base / os.path.expanduser(value))
+    if key in _SOMETIMES_PATHS:
+        name, colon, rest = value.partition(":")
+        if name.endswith(".py") or key == "model":
+            return _if_exists(name, base) + colon + rest
+        return name + colon + (_if_exists(rest, base) if key == "policy" else rest)
+    return value
+
+
+def _if_exists(name: str, base: Path) -> str:
+    """A name that is not a path here may be a model on the hub."""
+    path = os.path.abspath(base / os.path.expanduser(name))
+    return path if name and os.path.exists(path) else name

@@ -1,0 +1,61 @@
+"""Tools that find files and lines."""
+
+from pydantic import BaseModel, Field
+
+from envfarm.farm.link import parse
+from envfarm.farm.vm import VM, absolute
+from envfarm.harness.file_tools import FilePath
+from envfarm.harness.tool import MAX_OUTPUT_CHARS, Tool, ToolContext
+from envfarm.task import WORKSPACE
+
+_MAX_RESULTS = 300
+
+
+class _Found(BaseModel):
+    lines: list[object]
+    more: bool
+
+
+class ListDir(Tool):
+    """List a folder. The names of folders end in a slash."""
+
+    name = "list_dir"
+    path: FilePath
+
+    async def run(self, context: ToolContext) -> str:
+        return await _find(context.vm, "list", path=absolute(self.path)) or "The folder is empty."
+
+
+class Glob(Tool):
+    """Find files by name."""
+
+    name = "glob"
+    pattern: str = Field(min_length=1, max_length=4096, description="Such as src/**/*.py.")
+
+    async def run(self, context: ToolContext) -> str:
+        return (
+            await _find(context.vm, "glob", root=WORKSPACE, pattern=self.pattern) or "No matches."
+        )
+
+
+class Grep(Tool):
+    """Find lines in a file, or in the text files under a folder. Shows path:line:text."""
+
+    name = "grep"
+    pattern: str = Field(min_length=1, max_length=4096, description="A Python regular expression.")
+    path: FilePath = "."
+
+    async def run(self, context: ToolContext) -> str:
+        path = absolute(self.path)
+        found = await _find(context.vm, "grep", root=WORKSPACE, path=path, pattern=self.pattern)
+        return found or "No matches."
+
+
+async def _find(vm: VM, operation: str, **arguments: str) -> str:
+    header, _ = await vm.link.call(operation, b"", limit=_MAX_RESULTS, **arguments)
+    found = parse(_Found, header)
+    # File names need not be UTF-8.
+    text = "\n".join(map(str, found.lines)).encode(errors="replace").decode()
+    if found.more or len(text) > MAX_OUTPUT_CHARS:
+        return f"{text[:MAX_OUTPUT_CHARS]}\n[There are more results than can be shown.]"
+    return text

@@ -1,0 +1,66 @@
+"""`oracle` applies a task's solution through the ordinary tools."""
+
+import base64
+import posixpath
+from collections.abc import Iterator
+from shlex import quote
+
+from envfarm.errors import InputError
+from envfarm.files import File, Tree
+from envfarm.policy.protocol import Call, Conversation, Prompt
+from envfarm.policy.scripted import NoopPolicy, Playback
+from envfarm.task import WORKSPACE, Task
+
+_SCRIPT = "solve.sh"
+_SCRIPT_FOLDER = "/solution"
+_SCRIPT_SECONDS = 3600
+_ENCODED = "/tmp/solution.base64"
+
+
+class OraclePolicy(NoopPolicy):
+    def check(self, task: Task) -> None:
+        if not task.solution:
+            raise InputError("the oracle needs a solution, and this task has none")
+
+    def converse(self, prompt: Prompt) -> Conversation:
+        # All in one turn, so that the turn limit does not bound the size of a solution.
+        return Playback([list(_calls(prompt.task))])
+
+
+def _calls(task: Task) -> Iterator[Call]:
+    if _SCRIPT not in task.solution:
+        yield from _copy(task.solution, WORKSPACE)
+        return
+    # A script that was saved on Windows would fail on its first line.
+    text = task.solution[_SCRIPT].data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+    yield from _copy(task.solution | {_SCRIPT: File(data=text)}, _SCRIPT_FOLDER)
+    yield Call("shell", {"command": f"bash {_SCRIPT_FOLDER}/{_SCRIPT}", "timeout": _SCRIPT_SECONDS})
+
+
+def _copy(tree: Tree, root: str) -> Iterator[Call]:
+    for relative, file in sorted(tree.items()):
+        path = f"{root}/{relative}"
+        if file.kind == "file":
+            yield from _copy_file(path, file)
+        elif file.kind == "symlink":
+            link = f"ln -sfnT -- {quote(file.data.decode())} {quote(path)}"
+            yield _shell(f"mkdir -p {quote(posixpath.dirname(path))} && {link}")
+        else:
+            yield _shell(f"mkdir -p {quote(path)}")
+
+
+def _copy_file(path: str, file: File) -> Iterator[Call]:
+    try:
+        yield Call("write_file", {"path": path, "content": file.data.decode()})
+    except UnicodeDecodeError:
+        yield Call(
+            "write_file", {"path": _ENCODED, "content": base64.b64encode(file.data).decode()}
+        )
+        folder = quote(posixpath.dirname(path))
+        yield _shell(f"mkdir -p {folder} && base64 -d {_ENCODED} >{quote(path)}")
+    if file.mode & 0o100:
+        yield _shell(f"chmod +x {quote(path)}")
+
+
+def _shell(command: str) -> Call:
+    return Call("shell", {"command": command})

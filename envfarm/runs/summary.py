@@ -1,0 +1,85 @@
+"""Sums a run up from its directory."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import NormalDist, fmean
+
+from envfarm.runs.rows import Phase, read_episodes, read_metrics
+
+_Z = NormalDist().inv_cdf(0.975)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Results:
+    """The episodes of one evaluation, or of all training steps. Errors count in no rate."""
+
+    phase: Phase
+    step: int | None
+    scored: int
+    tasks: int
+    reward_mean: float
+    pass_at: dict[int, Estimate]
+
+
+@dataclass(frozen=True)
+class Summary:
+    statuses: Counter[str]
+    errors: Counter[str]
+    results: list[Results]
+    seconds: dict[str, float]
+    reward_curve: list[float]
+
+
+def summarise(run: Path) -> Summary:
+    statuses: Counter[str] = Counter()
+    errors: Counter[str] = Counter()
+    seconds: dict[str, float] = defaultdict(float)
+    rewards: dict[tuple[Phase, int | None], dict[str, list[float]]] = defaultdict(dict)
+    for row in read_episodes(run):
+        statuses[row.status] += 1
+        for stage, spent in row.seconds.items():
+            seconds[stage] += spent
+        if row.reward is None:
+            errors[row.error or "unknown"] += 1
+        else:
+            section = (row.phase, None if row.phase is Phase.TRAIN else row.step)
+            rewards[section].setdefault(row.group, []).append(row.reward)
+    results = [_results(*section, list(groups.values())) for section, groups in rewards.items()]
+    curve = [row["reward_mean"] for row in read_metrics(run) if row["reward_mean"] is not None]
+    return Summary(statuses, errors, results, dict(seconds), curve)
+
+
+def _results(phase: Phase, step: int | None, groups: list[list[float]]) -> Results:
+    rewards = [reward for group in groups for reward in group]
+    largest = max(map(len, groups))
+    sizes = sorted({1, largest} | {k for k in (4, 16, 64) if k < largest})
+    pass_at = {k: wilson([pass_at_k(g, k) for g in groups if len(g) >= k]) for k in sizes}
+    return Results(phase, step, len(rewards), len(groups), fmean(rewards), pass_at)
+
+
+def pass_at_k(rewards: Sequence[float], k: int) -> float:
+    """The chance that k of these rollouts, drawn without replacement, hold one with reward 1."""
+    failures = sum(reward < 1 for reward in rewards)
+    return 1 - math.comb(failures, k) / math.comb(len(rewards), k)
+
+
+def wilson(rates: Sequence[float]) -> Estimate:
+    """The mean of per-task rates, with a 95% Wilson interval.
+
+    Rollouts of one task are not independent, so each task counts as one observation.
+    """
+    count, mean = len(rates), fmean(rates)
+    shrink = 1 + _Z**2 / count
+    centre = (mean + _Z**2 / (2 * count)) / shrink
+    margin = _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2)) / shrink
+    return Estimate(mean, max(0.0, centre - margin), min(1.0, centre + margin))
