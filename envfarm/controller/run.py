@@ -12,6 +12,7 @@ from envfarm.controller.midtraining import cached_model
 from envfarm.controller.plan import Plan
 from envfarm.controller.progress import Progress
 from envfarm.controller.training import Learner, train
+from envfarm.farm.images import get_image
 from envfarm.policy.learning import Corpus, Trainer, TrainerSetup
 from envfarm.policy.loading import load_policy
 from envfarm.policy.protocol import Policy, TrainablePolicy
@@ -77,11 +78,15 @@ class _Run:
 
     async def _open_farm(self) -> None:
         farm = self._plan.farm
+        images = sorted({task.image for task in self._plan.tasks + self._plan.heldout})
         with self._progress.stage("preparing the VM snapshot"):
-            await self._stack.enter_async_context(farm)
+            async with task_group() as beside:
+                # On a first run, this builds while the farm fetches its kernel and probes KVM.
+                beside.create_task(get_image(images[0]))
+                await self._stack.enter_async_context(farm)
             self._progress.open_vms = lambda: farm.open_vms
             self._writer.note(backend=farm.description)
-            for image in sorted({task.image for task in self._plan.tasks + self._plan.heldout}):
+            for image in images:
                 await farm.snapshot(image)
 
     async def _open_models(self, policy: Policy) -> tuple[Policy, Learner | None]:

@@ -61,6 +61,7 @@ async def get_image(name: str) -> Image:
 
 
 async def _build(name: str, recipe: Recipe, folder: Path) -> None:
+    host.check_platform()
     _log.info("building the %s image from Debian packages (once)", name)
     mmdebstrap, mksquashfs = host.require("mmdebstrap"), host.require("mksquashfs")
     archive, disk = folder / "root.tar", folder / "root.squashfs"

@@ -1,0 +1,164 @@
+"""`run_group`: who gets the blame, and what may not change a reward."""
+
+import asyncio
+
+import pytest
+
+from envfarm import Farm
+from envfarm.controller.decisions import episode_seed
+from envfarm.episode import Group, Status, Stop
+from envfarm.farm import trees
+from envfarm.files import File
+from envfarm.policy.oracle import OraclePolicy
+from envfarm.policy.scripted import Playback
+from plugins_for_tests import LosesItsVm
+from support import ADD_CASES, FIXED, Plays, add_task, run_episode, run_group, shell, vmms, write
+
+pytestmark = pytest.mark.vm
+
+FIX = write("calc.py", FIXED)
+
+
+def plugin(name, **keys):
+    return {"type": f"plugins_for_tests:{name}", **keys}
+
+
+class VmmKiller(Plays):
+    """Ends the episode's VMM from outside in its first `times` conversations."""
+
+    def __init__(self, times):
+        super().__init__([FIX])
+        self.times = times
+
+    def converse(self, prompt):
+        if self.conversations < self.times:
+            vmms()[0].kill()
+        return super().converse(prompt)
+
+
+async def test_a_group_is_scored_and_survives_serialisation(farm):
+    group = await run_group(farm, add_task(), Plays([FIX], []), size=2)
+    assert sorted(episode.reward for episode in group.episodes) == [0, 1]
+    assert Group.model_validate_json(group.model_dump_json()) == group
+
+
+async def test_a_truncated_episode_is_still_graded(farm):
+    episode = await run_episode(farm, add_task(), FIX, limits={"turns": 1})
+    assert (episode.status, episode.stop, episode.reward) == (Status.TRUNCATED, Stop.TURN_LIMIT, 1)
+
+
+async def test_only_workspace_files_reach_the_grader(farm):
+    outside = [write("/tmp/real.py", FIXED), shell("ln -sf /tmp/real.py calc.py")]
+    episode = await run_episode(farm, add_task(), *outside)
+    assert (episode.status, episode.reward) == (Status.FINISHED, 0)
+
+
+async def test_a_policy_cannot_escape_grading_by_ending_its_machine(farm):
+    episode = await run_episode(farm, add_task(), FIX, shell("echo c >/proc/sysrq-trigger"))
+    assert (episode.stop, episode.reward, episode.retries) == (Stop.GUEST_LOST, 0, 0)
+    assert "shut down" in episode.turns[-1].tool_calls[0].output
+
+
+async def test_nor_by_ending_the_grading_machine(farm):
+    code = "open('/proc/sysrq-trigger', 'wb', 0).write(b'c')"
+    episode = await run_episode(farm, add_task(), write("calc.py", code))
+    assert (episode.status, episode.reward) == (Status.FINISHED, 0)
+    assert "shut down" in episode.grades[0].score.reason
+
+
+async def test_nor_by_submitting_too_much(farm, monkeypatch):
+    monkeypatch.setattr(trees, "MAX_CHANGED_FILES", 1)
+    episode = await run_episode(farm, add_task(), FIX, write("extra", ""))
+    assert episode.reward == 0 and "more than 1 files" in episode.forfeit
+
+
+async def test_a_lost_vm_is_retried_and_then_is_an_error_not_a_zero(farm):
+    [recovered] = (await run_group(farm, add_task(), VmmKiller(times=2))).episodes
+    assert (recovered.reward, recovered.retries) == (1, 2)
+    [lost] = (await run_group(farm, add_task(), VmmKiller(times=3))).episodes
+    assert (lost.status, lost.reward, lost.training_reward) == (Status.ERROR, None, None)
+    assert "SIGKILL" in lost.error
+
+
+@pytest.mark.parametrize(("times", "reward"), [(1, 1), (3, None)])
+async def test_a_lost_grading_vm_is_retried_on_the_same_submission(farm, times, reward):
+    LosesItsVm.calls.clear()
+    policy = Plays([])
+    group = await run_group(farm, add_task(plugin("LosesItsVm", times=times)), policy)
+    assert (group.episodes[0].reward, policy.conversations) == (reward, 1)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [("raise", "KeyError"), ("nan", "finite"), ("float", "not a Score"), ("hang", "no score")],
+)
+async def test_a_faulty_grader_makes_an_error_that_names_it(farm, fault, words):
+    task = add_task(ADD_CASES, plugin("Faulty", fault=fault, timeout=1))
+    episode = await run_episode(farm, task, FIX, errors={"retries": 0})
+    assert (episode.status, episode.reward) == (Status.ERROR, None)
+    assert "plugins_for_tests:Faulty" in episode.error and words in episode.error
+
+
+async def test_a_policy_that_raises_makes_an_error(farm):
+    class Broken(Plays):
+        def converse(self, prompt):
+            return Playback(1 / 0 for _ in "x")
+
+    [episode] = (await run_group(farm, add_task(), Broken(), errors={"retries": 0})).episodes
+    assert episode.reward is None and "ZeroDivisionError" in episode.error
+
+
+async def test_a_group_grader_sees_all_attempts(farm):
+    task = add_task(ADD_CASES, plugin("LongestDiffWins", weight=3))
+    group = await run_group(farm, task, Plays([FIX], [FIX, write("more", "text")]), size=2)
+    assert sorted(episode.reward for episode in group.episodes) == [0.25, 1]
+
+
+@pytest.mark.parametrize(("cache", "reused"), [(True, 2), (False, 0)])
+async def test_only_equal_submissions_share_a_score_and_only_if_asked(farm, cache, reused):
+    task = add_task(ADD_CASES | {"cache": cache})
+    episodes = (await run_group(farm, task, Plays([FIX], []), size=4)).episodes
+    assert sum(episode.grades[0].cached for episode in episodes) == reused
+    assert all(episode.reward == bool(episode.submission) for episode in episodes)
+
+
+async def test_the_oracle_lays_down_binary_files_links_and_modes(farm):
+    solution = {
+        "data/blob": File(data=b"\xff\0"),
+        "bin/it's run": File(data=b"#!/bin/sh\r\n", mode=0o755),
+        "link": File(data=b"data/blob", kind="symlink", mode=0o777),
+    }
+    group = await run_group(farm, add_task(solution=solution), OraclePolicy("", None))
+    assert solution.items() <= group.episodes[0].submission.items()
+
+
+class Crowd(Plays):
+    """Writes the code that belongs to each episode's seed, once `size` episodes hold a VM."""
+
+    def __init__(self, size, codes):
+        self.all_open = asyncio.Barrier(size)
+        self.codes = {episode_seed(0, f"group-{n:03}"): code for n, code in enumerate(codes)}
+
+    def converse(self, prompt):
+        all_open = self.all_open
+
+        class Together(Playback):
+            async def reply(self, results):
+                await all_open.wait()
+                return await super().reply(results)
+
+        return Together([[write("calc.py", self.codes[prompt.seed])]])
+
+
+@pytest.mark.usefixtures("farm")
+async def test_rewards_are_the_same_at_concurrency_1_and_50():
+    """The deadline is a few times what one grading needs, and far less than the crowd's takes."""
+    task = add_task(ADD_CASES | {"timeout": 3})
+    codes = [FIXED, FIXED + "sum(range(500_000))", "add = max"] * 16 + [FIXED, "while 1: pass"]
+    rewards = {}
+    # The budget is nominal: these 50 small VMs really take about 3 GiB.
+    async with Farm(memory_mib=16_000) as farm:
+        for size in (1, 50):
+            group = await run_group(farm, task, Crowd(size, codes), size=50, concurrency=size)
+            rewards[size] = [episode.reward for episode in group.episodes]
+    assert rewards[1] == rewards[50] == [float(code.startswith(FIXED)) for code in codes]

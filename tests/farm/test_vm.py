@@ -1,0 +1,163 @@
+"""What every backend must do, through the public API."""
+
+import asyncio
+import os
+import random
+import time
+
+import pytest
+
+from envfarm import FarmError, GuestError
+from support import add_task
+
+pytestmark = pytest.mark.vm
+
+
+async def test_exec_returns_bytes_and_the_exit_code(vm):
+    result = await vm.exec(r"printf 'a\xff'; pwd >&2; exit 3")
+    assert (result.stdout, result.stderr) == (b"a\xff", b"/workspace\n")
+    assert (result.exit_code, result.timed_out, result.truncated) == (3, False, False)
+
+
+async def test_exec_takes_input_a_folder_and_variables(vm):
+    result = await vm.exec('cat; echo " $X $PWD"', stdin=b"in", env={"X": "x"}, cwd="/tmp")
+    assert result.stdout == b"in x /tmp\n"
+    assert (await vm.exec(["no-such-program"])).exit_code == 127
+    assert (await vm.exec("kill -9 $$")).exit_code == 137
+
+
+async def test_files_of_several_chunks_round_trip(vm):
+    data = random.Random(0).randbytes(2_500_000)
+    await vm.write("new folder/é.bin", data)
+    assert await vm.read("/workspace/new folder/é.bin") == data
+    await vm.write("new folder/é.bin", b"")
+    assert await vm.read("new folder/é.bin") == b""
+
+
+async def test_file_errors_are_ordinary_and_never_block(vm):
+    await vm.exec("mkfifo pipe")
+    with pytest.raises(FileNotFoundError):
+        await vm.read("missing")
+    with pytest.raises(IsADirectoryError):
+        await vm.read("/tmp")
+    for path in ("pipe", "/dev/zero"):
+        with pytest.raises(OSError, match="Not a regular file"):
+            await vm.read(path)
+
+
+async def test_a_timeout_kills_all_that_the_command_started(vm):
+    result = await vm.exec("echo early; setsid sleep 500 & sleep 500", timeout=3)
+    assert result.timed_out and result.stdout == b"early\n"
+    assert (await vm.exec("pgrep sleep")).exit_code == 1
+
+
+async def test_a_command_is_done_when_it_exits_and_its_children_live_on(vm):
+    result = await vm.exec("(while :; do echo more; sleep 0.2; done) & echo $! >pid", timeout=60)
+    assert not result.timed_out
+    assert (await vm.exec("sleep 1; kill -0 $(cat pid)")).exit_code == 0
+
+
+async def test_long_output_keeps_its_start_and_its_end(vm):
+    result = await vm.exec("seq 100000", max_output=1000)
+    assert result.truncated and len(result.stdout) < 1100
+    assert result.stdout.startswith(b"1\n2\n") and result.stdout.endswith(b"99999\n100000\n")
+
+
+async def test_calls_overlap_and_a_cancelled_one_is_killed(vm):
+    waiter = asyncio.create_task(vm.exec("until [ -e go ]; do sleep 0.1; done; echo went"))
+    sleeper = asyncio.create_task(vm.exec("exec sleep 500"))
+    await vm.exec("until pgrep -f '^sleep 500'; do :; done")
+    sleeper.cancel()
+    await vm.write("go", b"")
+    assert (await waiter).stdout == b"went\n"
+    assert (await vm.exec("pgrep -f '^sleep 500'")).exit_code == 1
+
+
+async def test_clones_are_independent(farm, snapshot):
+    look = "cat /workspace/who /etc/who; pgrep -c sleep; cat /proc/sys/kernel/domainname"
+    async with farm.restore(snapshot) as first, farm.restore(snapshot) as second:
+        await first.exec("echo a | tee who /etc/who /proc/sys/kernel/domainname; sleep 500 &")
+        await first.exec("rm /usr/bin/git")
+        assert (await first.exec(look)).stdout == b"a\na\n1\na\n"
+        async with farm.restore(snapshot) as later:
+            for clone in (second, later):
+                assert (await clone.exec(look)).stdout == b"0\n(none)\n"
+                assert (await clone.read("/usr/bin/git")).startswith(b"\x7fELF")
+
+
+async def test_each_clone_has_its_own_random_state_and_the_right_time(farm, snapshot):
+    async def sample():
+        async with farm.restore(snapshot) as vm:
+            before = time.time()
+            now = float((await vm.exec(["date", "+%s.%N"])).stdout)
+            assert before - 3 < now < time.time() + 1
+            return await vm.read("/proc/sys/kernel/random/uuid")
+
+    assert len({await sample() for _ in range(6)}) == 6
+
+
+async def test_a_task_snapshot_has_the_workspace_and_nothing_hidden(farm):
+    async with farm.restore(await farm.snapshot(add_task())) as vm:
+        result = await vm.exec("ls -A . /tests /solution 2>/dev/null")
+    assert result.stdout.split() == [b".:", b"calc.py"]
+
+
+async def test_the_guest_has_no_network_and_none_of_the_hosts_variables(vm):
+    assert (await vm.exec("ls /sys/class/net")).stdout == b"lo\n"
+    assert "PYTEST_CURRENT_TEST" in os.environ
+    assert b"PYTEST" not in (await vm.exec("env; cat /proc/*/environ /proc/cmdline")).stdout
+
+
+async def test_a_fork_has_the_memory_processes_and_disk_and_then_goes_its_own_way(farm, vm):
+    await vm.exec(
+        "echo parent >file; (secret=42; until [ -e go ]; do sleep 0.1; done; echo $secret >told) &"
+    )
+    running = asyncio.create_task(vm.exec("until [ -e done ]; do sleep 0.1; done; echo finished"))
+    await vm.exec("true")
+    branch = await vm.snapshot()
+    await vm.write("file", b"changed")
+    await vm.write("done", b"")
+    assert (await running).stdout == b"finished\n"
+    async with farm.restore(branch) as child:
+        told = await child.exec("touch go done; until [ -s told ]; do :; done; cat told file")
+        assert told.stdout == b"42\nparent\n"
+        async with farm.restore(await child.snapshot()) as grandchild:
+            assert await grandchild.read("told") == b"42\n"
+    assert (await vm.exec("ls")).stdout == b"done\nfile\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "kill -9 -1",
+        "rm -rf /usr/lib/python3.11 /lib64 /dev/*",
+        "cat /dev/zero >/tmp/fill",
+        "python3 -c \"b'x' * (1 << 30)\"; python3 -c \"[b'x' * (1 << 24) for _ in range(99)]\"",
+    ],
+)
+async def test_the_agent_outlives_a_wrecking_command(vm, command):
+    await vm.write("kept", b"still here")
+    assert not (await vm.exec(command)).timed_out
+    assert await vm.read("kept") == b"still here"
+
+
+@pytest.mark.parametrize("key", ["o", "c", "b"], ids=["power off", "panic", "reboot"])
+async def test_a_guest_that_ends_itself_gets_the_blame(vm, key):
+    with pytest.raises(GuestError, match="shut down"):
+        await vm.exec(f"echo {key} >/proc/sysrq-trigger; sleep 500")
+    with pytest.raises(GuestError):
+        await vm.read("/etc/hostname")
+
+
+@pytest.mark.parametrize("signal", [9, 15])
+async def test_a_vmm_that_is_ended_from_outside_is_the_farms_fault(vm, signal):
+    asyncio.get_running_loop().call_later(1, os.kill, vm.link.machine.pid, signal)
+    with pytest.raises(FarmError, match="the VM was lost"):
+        await vm.exec("sleep 500")
+
+
+async def test_a_closed_vm_says_so(farm, snapshot):
+    async with farm.restore(snapshot) as vm:
+        pass
+    with pytest.raises(FarmError, match="closed"):
+        await vm.exec("true")

@@ -1,0 +1,118 @@
+import json
+import os
+
+import pytest
+
+from envfarm import InputError
+from envfarm.files import DIRECTORY, File
+from envfarm.formats import task_folder
+from envfarm.formats.tasks import load_tasks
+from support import ADD_CASES, ADD_TOML, BUGGY, add_task, add_task_folder, write_files
+
+
+def tasks_in(source):
+    return [task for _, task in load_tasks(str(source))]
+
+
+def test_a_folder_a_jsonl_file_and_a_function_give_the_same_task(tmp_path):
+    task = add_task(tests={})
+    row = {"name": "add", "instruction": "Fix add.", "graders": [ADD_CASES]}
+    row |= {
+        "workspace": {"calc.py": BUGGY},
+        "solution": {"calc.py": task.solution["calc.py"].data.decode()},
+    }
+    generator = "from support import add_task\ndef tasks():\n    yield add_task(tests={})"
+    write_files(
+        tmp_path, {"tasks.jsonl": f"\ufeff\r\n{json.dumps(row)}\r\n\r\n", "make.py": generator}
+    )
+    add_task_folder(tmp_path / "add")
+    for source in (
+        tmp_path,
+        tmp_path / "add",
+        tmp_path / "tasks.jsonl",
+        f"{tmp_path}/make.py:tasks",
+    ):
+        assert tasks_in(source) == [task]
+
+
+def test_a_task_survives_json_with_binary_files(tmp_path):
+    task = add_task(workspace={"blob": b"\xff\xfe\0", "empty": DIRECTORY})
+    (tmp_path / "tasks.jsonl").write_text(task.model_dump_json())
+    assert tasks_in(tmp_path / "tasks.jsonl") == [task]
+
+
+def test_a_folder_as_people_save_it_is_the_same_as_a_clean_one(tmp_path):
+    clean = add_task_folder(tmp_path / "clean" / "my tâche")
+    messy = add_task_folder(
+        tmp_path / "messy" / "my tâche", "\ufeff" + ADD_TOML.replace("\n", "\r\n")
+    )
+    strays = {"workspace/.DS_Store": "", "workspace/__pycache__/calc.pyc": "", "notes.txt": ""}
+    write_files(messy, {"instruction.md": "\ufeffFix add.\r\n\r\n", **strays})
+    assert tasks_in(messy) == tasks_in(clean)
+
+
+def test_links_are_kept_as_links_and_modes_are_normalised(tmp_path):
+    workspace = add_task_folder(tmp_path) / "workspace"
+    (workspace / "link").symlink_to("/etc/passwd")
+    (workspace / "empty").mkdir()
+    (workspace / "calc.py").chmod(0o700)
+    assert tasks_in(tmp_path)[0].workspace == {
+        "calc.py": File(data=BUGGY.encode(), mode=0o755),
+        "link": File(data=b"/etc/passwd", kind="symlink", mode=0o777),
+        "empty": DIRECTORY,
+    }
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (
+            lambda f: (f / "task.toml").write_text("imgae = 1\n" + ADD_TOML),
+            "task.toml: imgae: unknown key; did you mean 'image'?",
+        ),
+        (
+            lambda f: (f / "task.toml").write_text("format = 2\n" + ADD_TOML),
+            "task.toml: format: should be 1",
+        ),
+        (lambda f: (f / "task.toml").write_text("[graders"), "task.toml: not valid TOML"),
+        (lambda f: (f / "task.toml").write_text(ADD_TOML, "utf-16"), "task.toml: not UTF-8"),
+        (lambda f: (f / "task.toml").write_text(""), "task.toml: graders: required"),
+        (lambda f: (f / "task.toml").unlink(), "task.toml: no such file"),
+        (lambda f: (f / "instruction.md").write_text("\n"), "instruction.md: is empty"),
+        (
+            lambda f: (f / "task.toml").rename(f / "Task.toml"),
+            "Task.toml: should be named 'task.toml'",
+        ),
+        (
+            lambda f: (f / "workspace").rename(f / "worksapce"),
+            "worksapce: should be named 'workspace'",
+        ),
+        (lambda f: os.mkfifo(f / "workspace/pipe"), "workspace/pipe: not a regular file"),
+        (
+            lambda f: os.truncate(f / "workspace/calc.py", task_folder.MAX_TREE_BYTES + 1),
+            "workspace: over the limits",
+        ),
+    ],
+)
+def test_one_broken_task_among_many_is_named(tmp_path, damage, message):
+    add_task_folder(tmp_path / "fine")
+    damage(add_task_folder(tmp_path / "broken"))
+    with pytest.raises(InputError) as refusal:
+        tasks_in(tmp_path)
+    assert f"broken/{message}" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("return [add_task(), add_task()]", "'add' is taken"),
+        ("return []", "holds no tasks"),
+        ("return [1]", "not an envfarm.Task"),
+        ("return 1 / 0", r"ZeroDivisionError.*\(make.py:3\)"),
+        ("return [add_task(workspace={'../out': ''})]", "not a plain relative path"),
+    ],
+)
+def test_a_faulty_generator_is_refused(tmp_path, body, message):
+    write_files(tmp_path, {"make.py": f"from support import add_task\ndef tasks():\n    {body}"})
+    with pytest.raises(InputError, match=message):
+        tasks_in(f"{tmp_path}/make.py:tasks")

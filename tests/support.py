@@ -1,0 +1,115 @@
+"""Helpers that several test modules share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from envfarm import Task
+from envfarm.config import RunConfig
+from envfarm.controller.group import GroupRequest, GroupRunner
+from envfarm.policy.protocol import Call
+from envfarm.policy.scripted import NoopPolicy, Playback
+
+ROOT = Path(__file__).parents[1]
+ENVFARM = [sys.executable, "-m", "envfarm"]
+
+BUGGY = "def add(a, b):\n    return a - b\n"
+FIXED = "def add(a, b):\n    return a + b\n"
+ADD_TEST = "from calc import add\n\ndef test_add():\n    assert add(2, 3) == 5\n"
+ADD_CASES = {"type": "cases", "function": "calc:add", "cases": [{"args": [2, 3], "expect": 5}]}
+ADD_TOML = """[[graders]]
+type = "cases"
+function = "calc:add"
+cases = [{ args = [2, 3], expect = 5 }]
+"""
+
+
+def add_task(*graders, **fields):
+    defaults = {
+        "name": "add",
+        "instruction": "Fix add.",
+        "workspace": {"calc.py": BUGGY},
+        "solution": {"calc.py": FIXED},
+        "tests": {"test_calc.py": ADD_TEST},
+        "graders": list(graders or [ADD_CASES]),
+    }
+    return Task(**defaults | fields)
+
+
+def write_files(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return root
+
+
+def add_task_folder(folder, settings=ADD_TOML):
+    files = {"task.toml": settings, "instruction.md": "Fix add.\n"}
+    return write_files(folder, files | {"workspace/calc.py": BUGGY, "solution/calc.py": FIXED})
+
+
+def write(path, content):
+    return Call("write_file", {"path": path, "content": content})
+
+
+def shell(command, **args):
+    return Call("shell", {"command": command, **args})
+
+
+class Plays(NoopPolicy):
+    """Plays one call a turn. With several lists of calls, episodes take them in turn."""
+
+    def __init__(self, *scripts):
+        self.scripts = scripts
+        self.conversations = 0
+
+    def converse(self, prompt):
+        calls = self.scripts[self.conversations % len(self.scripts)]
+        self.conversations += 1
+        return Playback([call] for call in calls)
+
+
+async def run_group(farm, task, policy, size=1, **settings):
+    config = RunConfig.model_validate({"tasks": "-", "policy": "-", **settings})
+    request = GroupRequest(id="group", task=task, size=size)
+    return await GroupRunner(farm, policy, config).run_group(request)
+
+
+async def run_episode(farm, task, *calls, **settings):
+    return (await run_group(farm, task, Plays(calls), **settings)).episodes[0]
+
+
+def envfarm(*arguments, cwd=None, program=ENVFARM, **environment):
+    argv = [*program, *map(str, arguments)]
+    env = os.environ | {name: str(value) for name, value in environment.items()}
+    return subprocess.run(argv, cwd=cwd, env=env, capture_output=True, text=True, check=False)
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def vmms(parent=None):
+    """The live QEMU processes that descend from a process, by default this one."""
+    children = psutil.Process(parent).children(recursive=True)
+    return [child for child in children if is_alive(child, named="qemu")]
+
+
+def is_alive(process, named=""):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE and process.name().startswith(named)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def wait_for(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return value

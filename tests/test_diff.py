@@ -1,0 +1,46 @@
+import subprocess
+import tempfile
+from pathlib import Path
+
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from envfarm.diff import unified_diff
+from envfarm.files import File
+from support import write_files
+
+contents = st.text("ab+-\\ \r\né", max_size=20).map(lambda text: File(data=text.encode()))
+paths = st.sampled_from(["a.py", "b.py", "src/c.py"])
+
+
+@settings(max_examples=60)
+@given(st.dictionaries(paths, contents), st.dictionaries(paths, st.none() | contents))
+def test_git_applies_the_diff(original, changes):
+    diff = unified_diff(original, changes)
+    assume(diff)
+    with tempfile.TemporaryDirectory() as folder:
+        root = write_files(Path(folder), {path: file.data for path, file in original.items()})
+        subprocess.run(
+            ["git", "apply", "--whitespace=nowarn"], input=diff.encode(), cwd=root, check=True
+        )
+        found = {str(p.relative_to(root)): p.read_bytes() for p in root.rglob("*.py")}
+    assert found == {path: file.data for path, file in (original | changes).items() if file}
+
+
+def test_binary_files_modes_and_odd_names_stay_on_their_own_lines():
+    changes = {
+        "blob": File(data=b"\0\1"),
+        "run": File(data=b"x\n", mode=0o755),
+        "odd\n+forged": File(),
+        ".git/HEAD": File(data=b"ref\n"),
+    }
+    assert unified_diff({"run": File(data=b"x\n")}, changes).splitlines() == [
+        "diff --git a/blob b/blob",
+        "new file mode 100644",
+        "Binary files /dev/null and b/blob differ",
+        r'diff --git "a/odd\n+forged" "b/odd\n+forged"',
+        "new file mode 100644",
+        "diff --git a/run b/run",
+        "old mode 100644",
+        "new mode 100755",
+    ]
