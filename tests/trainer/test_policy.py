@@ -3,6 +3,7 @@ import subprocess
 import sys
 from itertools import compress
 from pathlib import Path
+from random import Random
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 from envfarm.config import Sampling
 from envfarm.errors import InputError, PolicyError
 from envfarm_trainer import engine, preflight, weights
+from envfarm_trainer.completion import Completion
 from envfarm_trainer.policy import HfPolicy
 from envfarm_trainer.routers import Routers
 from trainer.tiny import CONTEXT, make_model, prompt, routes_of, save_model, tokenizer
@@ -191,6 +193,13 @@ async def test_close_fails_the_turns_in_flight(open_policy, batch_sizes):
     await policy.close()
     with pytest.raises(PolicyError, match="closed"):
         await turn
+
+
+def test_shutting_down_ends_a_step_at_the_next_layer(moe_folder):
+    running = engine.Engine(moe_folder, Sampling())
+    running._model.model.layers[0].register_forward_hook(lambda *_: running.shut_down())
+    with pytest.raises(RuntimeError, match="shut down"):
+        running.step([Completion(context=[5, 6], max_tokens=1, random=Random(0))])
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from typing import cast
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel
+from transformers import DynamicCache, GradientCheckpointingLayer, PreTrainedModel
 
 from envfarm.config import Sampling
 from envfarm_trainer import models, weights
@@ -20,7 +20,7 @@ _PREFILL_TOKENS = 2048
 
 
 class Engine:
-    """A model with its chat format. Use it from one thread only."""
+    """A model with its chat format. Apart from `shut_down`, use it from one thread only."""
 
     def __init__(self, name: str, sampling: Sampling) -> None:
         device = models.prepare(sampling.device, sampling.threads)
@@ -36,6 +36,18 @@ class Engine:
         self._batch: _Batch | None = None
         self._version = 0
         self.routed_layers = len(self._routers)
+        self._shut_down = False
+        for module in self._model.modules():
+            if isinstance(module, GradientCheckpointingLayer):  # The base of every decoder layer.
+                module.register_forward_pre_hook(self._refuse_after_shut_down)
+
+    def shut_down(self) -> None:
+        """Ends a running step at its next layer, as Python aborts if it exits during one."""
+        self._shut_down = True
+
+    def _refuse_after_shut_down(self, *_: object) -> None:
+        if self._shut_down:
+            raise RuntimeError("the engine is shut down")
 
     def context_tokens(self, at_most: int) -> int:
         return models.context_tokens(self._model, at_most)

@@ -15,6 +15,9 @@ from envfarm_trainer.thread import WorkerThread
 if TYPE_CHECKING:
     from envfarm_trainer.engine import Engine
 
+# Closing lets the running layer end. It does not wait for a model that is still loading.
+_LAYER_SECONDS = 5.0
+
 
 class HfPolicy:
     def __init__(self, argument: str, sampling: Sampling) -> None:
@@ -43,7 +46,7 @@ class HfPolicy:
         if sampler:
             await sampler.close()
         if thread:
-            await thread.close()
+            await thread.close(_LAYER_SECONDS if sampler else 0)
 
     def converse(self, prompt: Prompt) -> Conversation:
         return HfConversation(self._opened(), prompt)

@@ -54,6 +54,7 @@ class Sampler:
 
     async def close(self) -> None:
         self._serving.cancel()
+        self.engine.shut_down()
         await asyncio.wait([self._serving])
         self._settle(list(self._waiting), PolicyError("the hf sampler is closed"))
 

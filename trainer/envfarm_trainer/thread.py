@@ -14,8 +14,6 @@ from typing import Any, ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_GRACE_SECONDS = 2.0
-
 
 class WorkerThread:
     """Runs calls one at a time, in the order they were made."""
@@ -33,11 +31,11 @@ class WorkerThread:
         self._jobs.put((future, partial(function, *args, **kwargs)))
         return await asyncio.wrap_future(future)
 
-    async def close(self) -> None:
+    async def close(self, grace_seconds: float) -> None:
         """Gives the running call a moment to end, then leaves it behind."""
         self._closed = True
         self._jobs.put(None)
-        await asyncio.to_thread(self._thread.join, _GRACE_SECONDS)
+        await asyncio.to_thread(self._thread.join, grace_seconds)
 
     def _serve(self) -> None:
         while job := self._jobs.get():
