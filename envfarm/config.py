@@ -11,6 +11,7 @@ MAX_GROUP_SIZE = 128
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Name = Annotated[str, Field(min_length=1)]
 Positive = Annotated[float, Field(gt=0)]
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:(0|[1-9][0-9]?))?)$")]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
@@ -42,7 +43,7 @@ class Sampling(_Table):
     temperature: float = Field(default=1.0, ge=0.01, le=10)
     turn_tokens: Count = 1024
     batch_size: Count = 32
-    device: str = "auto"
+    device: Device = "auto"
     threads: Count | None = None
 
 
@@ -57,7 +58,7 @@ class Train(_Table):
     router_replay: bool = True
     micro_batch_tokens: Count = 4096
     checkpoint_every: Count = 50
-    device: str = "auto"
+    device: Device = "auto"
     threads: Count | None = None
 
 
@@ -96,7 +97,7 @@ class Midtrain(_Table):
     sequence_tokens: int = Field(default=1024, ge=2, le=10**9)
     learning_rate: Positive | None = None
     seed: Seed = 0
-    device: str = "auto"
+    device: Device = "auto"
     threads: Count | None = None
 
 

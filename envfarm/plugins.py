@@ -63,6 +63,8 @@ def _import_file(path: Path) -> ModuleType:
     if name not in sys.modules:
         spec = spec_from_file_location(name, path)
         assert spec and spec.loader
+        # As for a script, the files beside it can be imported.
+        sys.path.append(str(path.resolve().parent))
         # Dataclasses and pydantic look the module up while it is still running.
         sys.modules[name] = module_from_spec(spec)
         try:

@@ -41,7 +41,7 @@ def test_errors_are_listed_and_count_in_no_rate(tmp_path):
         r"  1 x lost \x1b[2J\nit",
         "Episode time, waits included: tools 75%, grading 25%",
         "",
-        "Evaluation (2 episodes, 1 tasks)",
+        "Evaluation (2 episodes, 1 task)",
         "  mean reward  0.500",
         "  pass rate    0.500  (95% interval 0.055 to 0.945)",
         "  pass@2       1.000  (95% interval 0.207 to 1.000)",

@@ -14,7 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from envfarm.cli.text import duration, printable
+from envfarm.cli.text import counted, duration, printable
 from envfarm.controller.progress import Progress, Stage
 
 _HEARTBEAT_SECONDS = 5
@@ -72,7 +72,7 @@ class Display(logging.Handler):
 
     def _vms(self) -> list[str]:
         count = self._progress.open_vms()
-        return [f"{count} VM{'s' * (count > 1)} open"] if count else []
+        return [f"{counted(count, 'VM')} open"] if count else []
 
 
 def _counts(stage: Stage) -> str:

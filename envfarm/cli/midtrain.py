@@ -32,10 +32,9 @@ def midtrain(
     from envfarm.cli.display import Display
     from envfarm.cli.interrupts import run_until_signal
     from envfarm.config import MidtrainFile
-    from envfarm.controller import midtraining
+    from envfarm.controller.midtraining import MidtrainingJob
     from envfarm.controller.progress import Progress
     from envfarm.formats.config_file import load_config, overrides_from
-    from envfarm.formats.corpus import load_corpus
     from envfarm.paths import bundled
 
     flags = {
@@ -56,10 +55,10 @@ def midtrain(
     progress = Progress()
 
     async def train() -> None:
-        corpus = load_corpus(settings.data)
+        job = MidtrainingJob(settings)
         if out:
-            await midtraining.midtrain(settings, corpus, out.absolute(), progress)
-        print(printable(str(out or await midtraining.cached_model(settings, corpus, progress))))
+            await job.into(out.absolute(), progress)
+        print(printable(str(out or await job.cached(progress))))
 
     with Display(progress):
         raise typer.Exit(run_until_signal(train()))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from envfarm.cli.text import duration, printable
+from envfarm.cli.text import counted, duration, printable
 from envfarm.episode import Status
 from envfarm.runs.rows import Phase
 from envfarm.runs.summary import Estimate, Results, Summary
@@ -15,7 +15,7 @@ _SHOWN_ERRORS = 5
 
 def render(summary: Summary, seconds: float) -> str:
     counts = ", ".join(f"{summary.statuses[status]} {status}" for status in Status)
-    lines = [f"{summary.statuses.total()} episodes in {duration(seconds)}: {counts}"]
+    lines = [f"{counted(summary.statuses.total(), 'episode')} in {duration(seconds)}: {counts}"]
     for cause, count in summary.errors.most_common(_SHOWN_ERRORS):
         lines.append(f"  {count} x {printable(cause)}")
     if total := sum(summary.seconds.values()):
@@ -34,8 +34,8 @@ def _results(results: Results) -> Iterator[str]:
         Phase.TRAIN: "Training, all steps",
         Phase.HELDOUT: f"Held-out, {'after' if results.step else 'before'} training",
     }[results.phase]
-    unit = "groups" if results.phase is Phase.TRAIN else "tasks"
-    yield f"{title} ({results.scored} episodes, {results.tasks} {unit})"
+    unit = "group" if results.phase is Phase.TRAIN else "task"
+    yield f"{title} ({counted(results.scored, 'episode')}, {counted(results.tasks, unit)})"
     yield f"  mean reward  {results.reward_mean:.3f}"
     for k, estimate in results.pass_at.items():
         yield f"  {'pass rate' if k == 1 else f'pass@{k}':<12} {_interval(estimate)}"
@@ -62,4 +62,4 @@ def _curve(rewards: Sequence[float]) -> Iterator[str]:
         eighths = (round(8 * (value * _CURVE_ROWS - row)) for value in columns)
         bars = "".join(" ▁▂▃▄▅▆▇█"[min(max(count, 0), 8)] for count in eighths)
         yield f"  {(row + 1) / _CURVE_ROWS:.1f} │{bars}".rstrip()
-    yield f"  0.0 └{'─' * len(columns)} {len(rewards)} steps"
+    yield f"  0.0 └{'─' * len(columns)} {counted(len(rewards), 'step')}"

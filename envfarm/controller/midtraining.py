@@ -7,33 +7,38 @@ from pathlib import Path
 from envfarm import cache, plugins
 from envfarm.config import Midtrain
 from envfarm.controller.progress import Progress
-from envfarm.policy.learning import Corpus, Midtrainer
+from envfarm.formats.corpus import load_corpus
+from envfarm.policy.learning import Midtrainer
 
 _log = logging.getLogger(__name__)
 
 
-async def midtrain(config: Midtrain, corpus: Corpus, out: Path, progress: Progress) -> None:
-    train: Midtrainer = plugins.load("midtrainers", "mid-trainer", "next-token")
-    _log.info(
-        "mid-training on %d transcripts and %d texts", len(corpus.transcripts), len(corpus.texts)
-    )
-    with progress.stage("mid-training", config.steps) as stage:
+class MidtrainingJob:
+    """Making one loads and checks its input."""
 
-        def on_step(step: int, loss: float) -> None:
-            stage.done, stage.detail = step, f"loss {loss:.3f}"
+    def __init__(self, config: Midtrain) -> None:
+        self._config = config
+        self._trainer: Midtrainer = plugins.load("midtrainers", "mid-trainer", "next-token")(config)
+        self._corpus = load_corpus(config.data)
 
-        await train(config, corpus, out, on_step)
-    _log.info("mid-training done: %s", stage.detail)
+    async def into(self, out: Path, progress: Progress) -> None:
+        sizes = len(self._corpus.transcripts), len(self._corpus.texts)
+        _log.info("mid-training on %d transcripts and %d texts", *sizes)
+        with progress.stage("mid-training", self._config.steps) as stage:
 
+            def on_step(step: int, loss: float) -> None:
+                stage.done, stage.detail = step, f"loss {loss:.3f}"
 
-async def cached_model(config: Midtrain, corpus: Corpus, progress: Progress) -> Path:
-    settings = config.model_dump(exclude={"data", "device", "threads"})
-    key = cache.key(settings, corpus, _stamp(config.model), metadata.version("envfarm"))
-    folder = await cache.entry(
-        "models", key, lambda f: midtrain(config, corpus, f / "model", progress)
-    )
-    _log.info("mid-trained model: %s", folder / "model")
-    return folder / "model"
+            await self._trainer.train(self._corpus, out, on_step)
+        _log.info("mid-training done: %s", stage.detail)
+
+    async def cached(self, progress: Progress) -> Path:
+        settings = self._config.model_dump(exclude={"data", "device", "threads"})
+        versions = _stamp(self._config.model), metadata.version("envfarm")
+        key = cache.key(settings, self._corpus, versions)
+        folder = await cache.entry("models", key, lambda new: self.into(new / "model", progress))
+        _log.info("mid-trained model: %s", folder / "model")
+        return folder / "model"
 
 
 def _stamp(model: str | None) -> list[tuple[str, int]]:

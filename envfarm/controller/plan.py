@@ -4,13 +4,12 @@ from dataclasses import dataclass
 
 from envfarm import plugins
 from envfarm.config import RunConfig
+from envfarm.controller.midtraining import MidtrainingJob
 from envfarm.errors import InputError
 from envfarm.farm.farm import Farm
 from envfarm.farm.images import recipe_for
-from envfarm.formats.corpus import load_corpus
 from envfarm.formats.tasks import load_tasks
 from envfarm.grading.loading import graders_of
-from envfarm.policy.learning import Corpus
 from envfarm.policy.loading import load_policy
 from envfarm.policy.protocol import Policy, TrainablePolicy
 from envfarm.task import Task
@@ -22,8 +21,8 @@ class Plan:
     farm: Farm
     tasks: list[Task]
     heldout: list[Task]
-    start: Policy | Corpus
-    """The policy, or the data to mid-train one on."""
+    start: Policy | MidtrainingJob
+    """The policy, or the job that makes its model."""
 
     @property
     def episodes(self) -> int:
@@ -51,7 +50,7 @@ def make_plan(config: RunConfig) -> Plan:
     if policy:
         return Plan(config, farm, tasks, heldout, policy)
     assert config.midtrain
-    return Plan(config, farm, tasks, heldout, load_corpus(config.midtrain.data))
+    return Plan(config, farm, tasks, heldout, MidtrainingJob(config.midtrain))
 
 
 def _checked_tasks(source: str, policy: Policy | None) -> list[Task]:

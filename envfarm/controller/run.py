@@ -8,12 +8,12 @@ from envfarm.controller.concurrency import concurrently, task_group
 from envfarm.controller.decisions import ErrorBudget
 from envfarm.controller.dispatch import Dispatcher
 from envfarm.controller.group import GroupRunner
-from envfarm.controller.midtraining import cached_model
+from envfarm.controller.midtraining import MidtrainingJob
 from envfarm.controller.plan import Plan
 from envfarm.controller.progress import Progress
 from envfarm.controller.training import Learner, train
 from envfarm.farm.images import get_image
-from envfarm.policy.learning import Corpus, Trainer, TrainerSetup
+from envfarm.policy.learning import Trainer, TrainerSetup
 from envfarm.policy.loading import load_policy
 from envfarm.policy.protocol import Policy, TrainablePolicy
 from envfarm.runs.rows import Phase
@@ -64,15 +64,14 @@ class _Run:
 
     async def _start(self) -> tuple[Policy, Learner | None]:
         start = self._plan.start
-        if not isinstance(start, Corpus):
+        if not isinstance(start, MidtrainingJob):
             # A model that does not load is bad input, so it is found before any VM boots.
             models = await self._open_models(start)
             await self._open_farm()
             return models
-        assert self._config.midtrain
         async with task_group() as beside:
             beside.create_task(self._open_farm())
-            model = await cached_model(self._config.midtrain, start, self._progress)
+            model = await start.cached(self._progress)
             self._writer.note(midtrained_model=str(model))
             return await self._open_models(load_policy(f"hf:{model}", self._config.sampling))
 

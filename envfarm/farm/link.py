@@ -4,6 +4,7 @@ Deadlines run on a clock that leaves out queueing, snapshots and a busy host.
 """
 
 import asyncio
+import errno
 import os
 import time
 from collections.abc import AsyncIterator
@@ -66,7 +67,12 @@ class Link:
             finally:
                 if not finished and not self._lost:
                     await self._send({"op": "kill", "target": call_id})
-            return await self._answer(reply), not finished
+            try:
+                return await self._answer(reply), not finished
+            except OSError as error:
+                if error.errno == errno.EINVAL:
+                    raise ValueError(error.strerror) from None
+                await self._lose(f"can no longer start a command: {error.strerror}")
 
     async def wake(self, seconds: float = ANSWER_SECONDS) -> None:
         """The first call to a new machine: it sets the clock and reseeds the kernel."""

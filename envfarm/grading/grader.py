@@ -42,7 +42,7 @@ class Attempt:
                 await put_tree(vm, TESTS, self.task.tests)
             try:
                 await put_tree(vm, WORKSPACE, self.episode.submission)
-            except OSError as error:
+            except (OSError, ValueError) as error:
                 # The policy chose these files, so this must cost it the score.
                 raise GuestError(f"the submitted files cannot be written: {error}") from None
             yield vm

@@ -27,8 +27,12 @@ def put(root: str, entries: list[Entry], data: bytes = b"") -> Reply:
         *folders, name = relative.split("/")
         path = root
         for folder in folders:
-            _make_directory(path := f"{path}/{folder}")
-        _put_entry(f"{path}/{name}", kind, mode, data[offset : offset + size])
+            if not _is_directory(path := f"{path}/{folder}"):
+                if kind == "deleted":
+                    break
+                _make_directory(path)
+        else:
+            _put_entry(f"{path}/{name}", kind, mode, data[offset : offset + size])
         offset += size
     return {}, b""
 

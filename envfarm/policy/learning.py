@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from envfarm.config import Midtrain, Train
+from envfarm.config import Train
 from envfarm.episode import Group
 
 
@@ -19,7 +19,7 @@ class TrainerSetup:
 
 
 class Trainer(Protocol):
-    """Made as `Class(setup)`. Every method raises `TrainerError` on failure."""
+    """Made as `Class(setup)`. Fails with `TrainerError`, or `InputError` on a bad model."""
 
     async def open(self) -> None: ...
 
@@ -46,7 +46,7 @@ class Corpus:
 
 
 class Midtrainer(Protocol):
-    async def __call__(
-        self, config: Midtrain, corpus: Corpus, out: Path, on_step: Callable[[int, float], None]
-    ) -> None:
-        """Trains, reports each step and its loss, and creates `out` whole or not at all."""
+    """Made as `Class(config)`, which is quick and raises `InputError` on bad settings."""
+
+    async def train(self, corpus: Corpus, out: Path, on_step: Callable[[int, float], None]) -> None:
+        """Reports each step, from 1, with its loss. Creates `out` whole or not at all."""

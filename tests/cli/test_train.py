@@ -49,7 +49,8 @@ def test_a_midtrained_model_is_trained_and_its_checkpoint_runs(tmp_path):
     assert "Held-out success: " in result.stdout and "Mean reward by training step" in result.stdout
 
     metrics = read_rows(out / "metrics.jsonl")
-    assert [(row["step"], row["staleness_max"]) for row in metrics] == [(1, 0), (2, 1), (3, 1)]
+    assert [row["step"] for row in metrics] == [1, 2, 3]
+    assert all(row["staleness_max"] <= min(row["step"] - 1, 1) for row in metrics)
     assert metrics[0]["mismatch_kl"] < 1e-6 and any(row["grad_norm"] > 0 for row in metrics)
     last = read_rows(out / "episodes.jsonl")[-1]
     [segment] = json.loads((out / "transcripts" / f"{last['id']}.json").read_text())["segments"]

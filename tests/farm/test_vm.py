@@ -149,6 +149,12 @@ async def test_a_guest_that_ends_itself_gets_the_blame(vm, key):
         await vm.read("/etc/hostname")
 
 
+async def test_so_does_one_that_ends_the_init_that_commands_run_under(vm):
+    await vm.exec(["python3", "-c", "import ctypes; ctypes.CDLL(None).reboot(0x1234567)"])
+    with pytest.raises(GuestError, match="can no longer start a command"):
+        await vm.exec("true")
+
+
 @pytest.mark.parametrize("signal", [9, 15])
 async def test_a_vmm_that_is_ended_from_outside_is_the_farms_fault(vm, signal):
     asyncio.get_running_loop().call_later(1, os.kill, vm.link.machine.pid, signal)

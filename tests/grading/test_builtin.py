@@ -54,7 +54,7 @@ async def test_pytest_ignores_planted_hooks(farm):
         ("import os; os._exit(0)", "ended early"),
         ("import pytest; pytest.skip(allow_module_level=True)", "skipped on import"),
         ("import pytest; add = lambda *_: pytest.xfail()", "xfail"),
-        ("import pytest; add = lambda *_: pytest.exit('', 0)", "not run"),
+        ("import pytest; add = lambda *_: pytest.exit('done', 0)", "not run"),
     ],
 )
 async def test_pytest_counts_only_real_passes(farm, code, reason):

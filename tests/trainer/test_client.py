@@ -13,7 +13,7 @@ from envfarm.policy.learning import Corpus, TrainerSetup
 from envfarm.policy.protocol import Call
 from envfarm_trainer import midtraining
 from envfarm_trainer.chat import ChatFormat
-from envfarm_trainer.client import GrpoTrainer, midtrain
+from envfarm_trainer.client import GrpoTrainer, NextTokenTrainer
 from envfarm_trainer.models import load_tokenizer
 from trainer.tiny import group, prompt
 
@@ -106,7 +106,7 @@ async def test_a_crash_reports_its_last_line(trainer, tmp_path):
 
 async def test_a_midtrained_model_replays_its_transcript_token_for_token(open_policy, tmp_path):
     losses = {}
-    await midtrain(SMALL, CORPUS, tmp_path / "model", losses.__setitem__)
+    await NextTokenTrainer(SMALL).train(CORPUS, tmp_path / "model", losses.__setitem__)
     assert list(losses) == list(range(1, SMALL.steps + 1))
 
     policy = await open_policy(str(tmp_path / "model"), turn_tokens=50, temperature=0.1)
@@ -138,7 +138,9 @@ def test_midtraining_continues_a_model_with_loss_on_texts_and_turns(
 
 async def test_cancelled_midtraining_leaves_nothing(tmp_path):
     started, endless = asyncio.Event(), SMALL.model_copy(update={"steps": 10**6})
-    task = asyncio.create_task(midtrain(endless, CORPUS, tmp_path / "m", lambda *_: started.set()))
+    task = asyncio.create_task(
+        NextTokenTrainer(endless).train(CORPUS, tmp_path / "m", lambda *_: started.set())
+    )
     await started.wait()
     task.cancel()
     with pytest.raises(asyncio.CancelledError):
@@ -150,5 +152,5 @@ async def test_cancelled_midtraining_leaves_nothing(tmp_path):
 async def test_bad_input_keeps_its_type_across_the_pipe(tmp_path):
     config = SMALL.model_copy(update={"device": "cuda:99"})
     with pytest.raises(InputError, match="cuda:99"):
-        await midtrain(config, CORPUS, tmp_path / "model", print)
+        await NextTokenTrainer(config).train(CORPUS, tmp_path / "model", print)
     assert not list(tmp_path.iterdir())

@@ -220,10 +220,9 @@ def test_a_bad_folder_fails_in_the_constructor(tmp_path, monkeypatch, argument, 
         HfPolicy(argument, Sampling())
 
 
-@pytest.mark.parametrize("device", ["gpu", "cuda:99"])
-async def test_a_bad_device_is_bad_input(open_policy, device):
-    with pytest.raises(InputError, match=device):
-        await open_policy(device=device)
+async def test_a_missing_device_is_bad_input(open_policy):
+    with pytest.raises(InputError, match="cuda:99"):
+        await open_policy(device="cuda:99")
 
 
 @pytest.mark.parametrize(

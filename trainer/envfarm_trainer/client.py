@@ -16,7 +16,6 @@ from envfarm_trainer.process import TrainingProcess
 class GrpoTrainer:
     def __init__(self, setup: TrainerSetup) -> None:
         preflight.require_train_extra()
-        preflight.check_device("train.device", setup.config.device)
         self._setup = setup
         self._process: TrainingProcess | None = None
 
@@ -42,21 +41,21 @@ class GrpoTrainer:
         return await self._process.ask(request)
 
 
-async def midtrain(
-    config: Midtrain, corpus: Corpus, out: Path, on_step: Callable[[int, float], None]
-) -> None:
-    """Steps count from 1."""
-    preflight.require_train_extra()
-    preflight.check_device("midtrain.device", config.device)
-    if config.model is not None:
-        config = config.model_copy(update={"model": preflight.locate_model(config.model)})
-    with _staged(out) as staging:
-        process = await TrainingProcess.start(config.threads)
-        try:
-            request = messages.RunMidtrain(config=config, corpus=corpus, directory=staging)
-            await process.ask(request, on_step)
-        finally:
-            await process.close()
+class NextTokenTrainer:
+    def __init__(self, config: Midtrain) -> None:
+        preflight.require_train_extra()
+        if config.model is not None:
+            config = config.model_copy(update={"model": preflight.locate_model(config.model)})
+        self._config = config
+
+    async def train(self, corpus: Corpus, out: Path, on_step: Callable[[int, float], None]) -> None:
+        with _staged(out) as staging:
+            request = messages.RunMidtrain(config=self._config, corpus=corpus, directory=staging)
+            process = await TrainingProcess.start(self._config.threads)
+            try:
+                await process.ask(request, on_step)
+            finally:
+                await process.close()
 
 
 @contextmanager

@@ -22,7 +22,6 @@ _LAYER_SECONDS = 5.0
 class HfPolicy:
     def __init__(self, argument: str, sampling: Sampling) -> None:
         preflight.require_train_extra()
-        preflight.check_device("sampling.device", sampling.device)
         self._model = preflight.locate_model(argument)
         self._sampling = sampling
         self._thread: WorkerThread | None = None

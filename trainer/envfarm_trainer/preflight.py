@@ -7,20 +7,12 @@ from pathlib import Path
 from envfarm.errors import InputError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_DEVICE = re.compile(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?")
 
 
 def require_train_extra() -> None:
     for package in ("torch", "transformers"):
         if find_spec(package) is None:
-            raise InputError(
-                f"{package} is not installed; install the train extra: pip install 'envfarm[train]'"
-            )
-
-
-def check_device(key: str, device: str) -> None:
-    if not _DEVICE.fullmatch(device):
-        raise InputError(f"{key}: unknown device {device!r}; choose from auto, cpu, cuda, cuda:N")
+            raise InputError(f"{package} is not installed; install envfarm with its `train` extra")
 
 
 def locate_model(name: str) -> str:

@@ -19,6 +19,8 @@ from envfarm.processes import tethered
 _MONITOR_SECONDS = 60
 _SAVE_SECONDS = 600
 _OUTPUT_BYTES = 1 << 16
+# KVM reports an instruction that it cannot run as an internal error, and a guest can pick one.
+_GUEST_MADE_STATES = ("shutdown", "guest-panicked", "suspended", "internal-error")
 
 
 def option_value(path: Path) -> str:
@@ -124,7 +126,7 @@ class QemuMachine:
                 status = await self.status()
         except (FarmError, TimeoutError):
             return FarmError(f"the VM was lost: {await self._describe_failure()}")
-        if status == "shutdown":
+        if status in _GUEST_MADE_STATES:
             return GuestError(f"the machine shut down or crashed{self._last_words()}")
         if status == "running":
             return GuestError(f"the machine {symptom}")

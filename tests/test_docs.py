@@ -1,0 +1,62 @@
+"""Runs the manual. A block with a title is a file; other `sh` and `python` blocks are run."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+from envfarm.config import RunConfig
+from support import ROOT, write_files
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r'^```(\w+)(?: title="([^"]+)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+RUNNERS = {"sh": ["bash", "-euo", "pipefail", "-c"], "python": [sys.executable, "-c"]}
+
+
+def has_examples(page):
+    return any(kind in RUNNERS and not title for kind, title, _ in BLOCK.findall(page.read_text()))
+
+
+@pytest.mark.vm
+@pytest.mark.usefixtures("farm")
+@pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.name)
+def test_the_examples_work(page, tmp_path):
+    (tmp_path / "tasks").symlink_to(ROOT / "tasks")
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    for kind, title, body in BLOCK.findall(page.read_text()):
+        if title:
+            write_files(tmp_path, {title: body})
+        elif kind in RUNNERS:
+            result = subprocess.run([*RUNNERS[kind], body], cwd=tmp_path, env=environment)
+            assert result.returncode == 0, body
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / path if path else page).read_text()
+        anchors = [
+            re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
+            for title in re.findall("^#+ (.*)", text, re.MULTILINE)
+        ]
+        assert not anchor or anchor in anchors
+
+
+def config_defaults(model, prefix=""):
+    for name, field in model.model_fields.items():
+        kinds = getattr(field.annotation, "__args__", [field.annotation])
+        if tables := [k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)]:
+            yield from config_defaults(tables[0], f"{prefix}{name}.")
+        elif name not in ("device", "threads"):
+            unset = field.is_required() or field.default is None
+            yield prefix + name, "" if unset else str(field.default).lower()
+
+
+def test_the_config_table_has_every_key_with_its_default():
+    section = (ROOT / "docs/running.md").read_text().split("## Config")[1].split("\n## ")[0]
+    documented = re.findall(r"^\| `([\w.]+)` \| ?(\S*) \|", section, re.MULTILINE)
+    assert dict(documented) == dict(config_defaults(RunConfig))
