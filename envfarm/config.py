@@ -89,8 +89,8 @@ class NewModel(_Table):
 
 
 class Midtrain(_Table):
-    data: list[str] = Field(min_length=1)
-    model: str | None = None
+    data: list[Name] = Field(min_length=1)
+    model: Name | None = None
     new_model: NewModel = NewModel()
     steps: Count = 1000
     batch_size: Count = 16

@@ -1,42 +1,80 @@
-"""Shows a submission as a unified diff, in git's style."""
+"""Shows a submission as a unified diff, in git's style. A policy cannot make that take long."""
 
 import difflib
 import io
 import json
 from collections.abc import Iterator
 
+from rapidfuzz.distance import Indel
+
 from envfarm.files import Changes, File, Tree
 
-_MAX_TEXT_BYTES = 1 << 20
+MAX_FILE_LINES = 20_000
+MAX_TOTAL_LINES = 200_000
+MAX_TOTAL_BYTES = 8 << 20
 
 
 def unified_diff(original: Tree, changes: Changes) -> str:
-    lines = (
-        line
-        for path, file in sorted(changes.items())
-        if ".git" not in path.split("/")
-        for line in _file_diff(path, _unless_directory(original.get(path)), _unless_directory(file))
-    )
-    return "".join(lines)
+    """A file that is binary, or past the limits, is only named."""
+    parts: list[str] = []
+    lines_left, bytes_left = MAX_TOTAL_LINES, MAX_TOTAL_BYTES
+    for path, file in sorted(changes.items()):
+        old, new = _unless_directory(original.get(path)), _unless_directory(file)
+        if old == new or ".git" in path.split("/"):
+            continue
+        sides = [side.data for side in (old, new) if side]
+        lines, size = [data.count(b"\n") for data in sides], sum(map(len, sides))
+        fits = max(lines) <= MAX_FILE_LINES and sum(lines) <= lines_left and size <= bytes_left
+        if as_text := fits and not any(b"\0" in data for data in sides):
+            lines_left, bytes_left = lines_left - sum(lines), bytes_left - size
+        parts += _file_diff(path, old, new, as_text)
+    return "".join(parts)
 
 
 def _unless_directory(file: File | None) -> File | None:
     return None if file and file.kind == "directory" else file
 
 
-def _file_diff(path: str, old: File | None, new: File | None) -> Iterator[str]:
-    if old == new:
-        return
+def _file_diff(path: str, old: File | None, new: File | None, as_text: bool) -> Iterator[str]:
     before, after = _quoted(f"a/{path}"), _quoted(f"b/{path}")
-    yield f"diff --git {before} {after}\n"
-    yield _mode_lines(old, new)
+    yield f"diff --git {before} {after}\n{_mode_lines(old, new)}"
     before, after = before if old else "/dev/null", after if new else "/dev/null"
     old_data, new_data = old.data if old else b"", new.data if new else b""
-    if any(b"\0" in data or len(data) > _MAX_TEXT_BYTES for data in (old_data, new_data)):
-        yield f"Binary files {before} and {after} differ\n" if old_data != new_data else ""
+    if old_data == new_data:
         return
-    for line in difflib.unified_diff(_lines(old_data), _lines(new_data), before, after):
+    if not as_text:
+        yield f"Binary files {before} and {after} differ\n"
+        return
+    yield f"--- {before}\n+++ {after}\n"
+    for line in _hunks(_lines(old_data), _lines(new_data)):
         yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
+
+
+class _Matcher(difflib.SequenceMatcher[str]):
+    """difflib's grouping into hunks, without its search, which can take minutes."""
+
+    def __init__(self, old: list[str], new: list[str]) -> None:
+        super().__init__()
+        blocks = Indel.opcodes(old, new).as_matching_blocks()
+        self._blocks = [difflib.Match(block.a, block.b, block.size) for block in blocks]
+
+    def get_matching_blocks(self) -> list[difflib.Match]:
+        return self._blocks
+
+
+def _hunks(old: list[str], new: list[str]) -> Iterator[str]:
+    for hunk in _Matcher(old, new).get_grouped_opcodes():
+        yield f"@@ -{_span(hunk[0][1], hunk[-1][2])} +{_span(hunk[0][3], hunk[-1][4])} @@\n"
+        for tag, old_start, old_end, new_start, new_end in hunk:
+            if tag == "equal":
+                yield from (f" {line}" for line in old[old_start:old_end])
+            else:
+                yield from (f"-{line}" for line in old[old_start:old_end])
+                yield from (f"+{line}" for line in new[new_start:new_end])
+
+
+def _span(start: int, end: int) -> str:
+    return f"{start + (end > start)},{end - start}"
 
 
 def _mode_lines(old: File | None, new: File | None) -> str:

@@ -1,18 +1,20 @@
 """File trees as values: what a task starts with, and what a policy changed."""
 
+import base64
 import hashlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_serializer, model_validator
 
 
 class File(BaseModel):
-    """One entry of a tree. A symlink's `data` is its target. Text or bytes make a plain file."""
+    """One entry of a tree. A symlink's `data` is its target.
 
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, ser_json_bytes="base64", val_json_bytes="base64"
-    )
+    It is made from text or bytes, or from its fields. In JSON, `base64` may stand for `data`.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
     data: bytes = b""
     kind: Literal["file", "symlink", "directory"] = "file"
@@ -21,9 +23,21 @@ class File(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _from_content(cls, value: Any) -> Any:
-        if isinstance(value, str):
-            value = value.encode()
-        return {"data": value} if isinstance(value, bytes) else value
+        if isinstance(value, str | bytes):
+            return {"data": value}
+        if isinstance(value, dict) and isinstance(value.get("base64"), str) and "data" not in value:
+            fields = dict(value)
+            fields["data"] = base64.b64decode(fields.pop("base64"), validate=True)
+            return fields
+        return value
+
+    @model_serializer
+    def _with_base64(self) -> dict[str, object]:
+        return {
+            "base64": base64.b64encode(self.data).decode(),
+            "kind": self.kind,
+            "mode": self.mode,
+        }
 
 
 DIRECTORY = File(kind="directory", mode=0o755)
@@ -35,8 +49,17 @@ def check_relative(path: str) -> str:
     return path
 
 
+def _check_folders(tree: dict[str, File]) -> dict[str, File]:
+    for path in tree:
+        folder = path
+        while folder := folder.rpartition("/")[0]:
+            if tree.get(folder, DIRECTORY).kind != "directory":
+                raise ValueError(f"{path!r} lies under {folder!r}, which is not a folder")
+    return tree
+
+
 RelativePath: TypeAlias = Annotated[str, AfterValidator(check_relative)]
-Tree: TypeAlias = dict[RelativePath, File]
+Tree: TypeAlias = Annotated[dict[RelativePath, File], AfterValidator(_check_folders)]
 Changes: TypeAlias = dict[RelativePath, File | None]
 """What differs from a starting tree. `None` is a deletion."""
 

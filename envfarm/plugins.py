@@ -1,6 +1,7 @@
 """Finds a plugin by its entry-point name, or as `module:attribute` or `file.py:attribute`."""
 
 import hashlib
+import os
 import sys
 import traceback
 from functools import cache
@@ -29,6 +30,15 @@ def load(group: str, kind: str, name: str) -> Any:
     raise InputError(f"unknown {kind} '{name}'{suggest(name, registered(group))}")
 
 
+def anchored(name: str, base: Path) -> str:
+    """Makes a plugin that is named as `file.py:attribute` relative to `base`."""
+    return os.path.abspath(base / name) if is_file_reference(name) else name
+
+
+def is_file_reference(name: str) -> bool:
+    return name.rpartition(":")[0].endswith(".py")
+
+
 def is_importable(source: str) -> bool:
     package = source.partition(".")[0]
     return source.endswith(".py") or (package.isidentifier() and find_spec(package) is not None)
@@ -40,7 +50,7 @@ def load_reference(reference: str) -> Any:
         module = _import_file(Path(source)) if source.endswith(".py") else import_module(source)
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"cannot import {source}: {describe_crash(error)}") from None
     if not hasattr(module, attribute):
         public = (name for name in vars(module) if not name.startswith("_"))

@@ -13,6 +13,8 @@ class Faulty(Grader):
     async def grade(self, attempt):
         if self.fault == "hang":
             await asyncio.Event().wait()
+        if self.fault == "cancel":
+            raise asyncio.CancelledError
         if self.fault == "nan":
             return Score(value=float("nan"))
         if self.fault == "raise":

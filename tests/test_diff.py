@@ -44,3 +44,11 @@ def test_binary_files_modes_and_odd_names_stay_on_their_own_lines():
         "old mode 100644",
         "new mode 100755",
     ]
+
+
+def test_a_large_edit_gets_a_minimal_diff_and_a_huge_one_is_only_named():
+    old = "".join(f"{n}\n" for n in range(16_000))
+    new = "".join(f"{n}{'x' * (n % 2)}\n" for n in range(16_000))
+    assert unified_diff({"a": File(data=old)}, {"a": File(data=new)}).count("\n-") == 1 + 8000
+    flood = unified_diff({}, {f"{n:02}": File(data=b"\n" * 20_000) for n in range(60)})
+    assert (flood.count("\n@@"), flood.count(" differ\n")) == (10, 50)

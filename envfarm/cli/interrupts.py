@@ -5,7 +5,6 @@ import os
 import signal
 import time
 from collections.abc import Coroutine
-from contextlib import suppress
 from typing import Any
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -35,6 +34,9 @@ async def _supervise(work: Coroutine[Any, Any, None]) -> int:
         # Under nohup, a hang-up is meant to be ignored.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             loop.add_signal_handler(number, stop, number)
-    with suppress(asyncio.CancelledError):
+    try:
         await task
+    except asyncio.CancelledError:
+        if not status:
+            raise
     return status

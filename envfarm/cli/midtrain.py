@@ -69,5 +69,7 @@ def _check_free(out: Path) -> None:
         raise InputError(f"{out}: already exists; choose another --out")
     try:
         out.absolute().parent.mkdir(parents=True, exist_ok=True)
+    except FileExistsError as error:
+        raise InputError(f"{out}: {error.filename} is not a folder") from None
     except OSError as error:
         raise InputError(f"{out}: {error.strerror}") from None

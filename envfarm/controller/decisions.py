@@ -1,22 +1,11 @@
 """The controller's decisions, free of I/O."""
 
 import hashlib
-import random
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from envfarm.episode import Episode
 
 _BUDGET_FLOOR_EPISODES = 100
-
-T = TypeVar("T")
-
-
-def shuffled_epochs(items: Sequence[T], seed: int) -> Iterator[T]:
-    generator = random.Random(seed)
-    while True:
-        yield from generator.sample(items, len(items))
 
 
 def episode_seed(run_seed: int, episode_id: str) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from pydantic import BaseModel
 
@@ -23,10 +24,14 @@ from envfarm.task import Task
 _RETRY_PAUSE_SECONDS = 0.25
 
 
-class GroupRequest(BaseModel):
+class GroupRequest(BaseModel, frozen=True):
     id: str
     task: Task
     size: int
+
+    @cached_property
+    def task_key(self) -> tuple[str, str]:
+        return self.task.name, self.task.digest
 
 
 @dataclass
@@ -68,21 +73,25 @@ class GroupRunner:
         self._scores = ScoreCache()
 
     async def run_group(self, request: GroupRequest) -> Group:
-        task, graders = request.task, graders_of(request.task)
+        graders = graders_of(request.task)
         ids = (f"{request.id}-{number:03}" for number in range(request.size))
-        entries = await concurrently(self._run_episode(task, graders, id_) for id_ in ids)
+        entries = await concurrently(self._run_episode(request, graders, id_) for id_ in ids)
         for index, grader in enumerate(graders):
             if ranks_groups(grader) and (gradable := [e for e in entries if e.gradable]):
-                await self._grade(task, index, grader, gradable)
-        return Group(id=request.id, task=task.name, episodes=[e.finished() for e in entries])
+                await self._grade(request, index, grader, gradable)
+        return Group(
+            id=request.id, task=request.task.name, episodes=[e.finished() for e in entries]
+        )
 
-    async def _run_episode(self, task: Task, graders: list[Grader], episode_id: str) -> _Entry:
+    async def _run_episode(
+        self, request: GroupRequest, graders: list[Grader], episode_id: str
+    ) -> _Entry:
         async with self._in_flight:
             # The rollout's VM is gone before a grader asks for one, so the two cannot deadlock.
-            entry = await self._roll_out(task, episode_id)
+            entry = await self._roll_out(request.task, episode_id)
             for index, grader in enumerate(graders):
                 if entry.gradable and not ranks_groups(grader):
-                    await self._grade(task, index, grader, [entry])
+                    await self._grade(request, index, grader, [entry])
         return entry
 
     async def _roll_out(self, task: Task, episode_id: str) -> _Entry:
@@ -96,14 +105,16 @@ class GroupRunner:
                 break
         return _Entry(episode, retry)
 
-    async def _grade(self, task: Task, index: int, grader: Grader, entries: list[_Entry]) -> None:
+    async def _grade(
+        self, request: GroupRequest, index: int, grader: Grader, entries: list[_Entry]
+    ) -> None:
         """A failure is retried on the same submission: a new rollout would bias the group."""
         started, error = time.monotonic(), None
-        attempts = [Attempt(task, entry.episode, self._farm) for entry in entries]
+        attempts = [Attempt(request.task, entry.episode, self._farm) for entry in entries]
         for retry in range(self._config.errors.retries + 1):
             await asyncio.sleep(retry * _RETRY_PAUSE_SECONDS)
             try:
-                grades = await self._call(task.graders[index].type, grader, attempts)
+                grades = await self._call(request, index, grader, attempts)
             except (FarmError, GraderError) as failure:
                 error = str(failure)
             else:
@@ -116,7 +127,11 @@ class GroupRunner:
             entry.retries += retry
             entry.grading_seconds += time.monotonic() - started
 
-    async def _call(self, name: str, grader: Grader, attempts: list[Attempt]) -> list[Grade]:
+    async def _call(
+        self, request: GroupRequest, index: int, grader: Grader, attempts: list[Attempt]
+    ) -> list[Grade]:
+        name = request.task.graders[index].type
         if ranks_groups(grader):
             return await grade_together(name, grader, attempts)
-        return [await grade_attempt(name, grader, attempt, self._scores) for attempt in attempts]
+        [attempt] = attempts
+        return [await grade_attempt(name, grader, attempt, self._scores, request.task_key)]

@@ -8,7 +8,7 @@ from envfarm.episode import Episode, Status, Stop
 from envfarm.errors import FarmError, GuestError, PolicyError
 from envfarm.farm.farm import Farm
 from envfarm.farm.trees import collect_changes, watch_workspace
-from envfarm.harness.loop import AgentLoop, opening_prompt
+from envfarm.harness.loop import AgentLoop, blaming_the_engine, opening_prompt
 from envfarm.policy.protocol import Policy
 from envfarm.task import Task
 
@@ -23,7 +23,8 @@ async def roll_out(
         async with farm.restore(await farm.snapshot(task)) as vm:
             await watch_workspace(vm)
             ready = time.monotonic()
-            loop = AgentLoop(policy.converse(opening_prompt(task, limits, seed)), vm, limits)
+            with blaming_the_engine():
+                loop = AgentLoop(policy.converse(opening_prompt(task, limits, seed)), vm, limits)
             await loop.run()
             outcome = await _outcome(loop, task)
     # Faults that the policy caused are dealt with inside, so these came before it acted.
@@ -53,4 +54,5 @@ async def _outcome(loop: AgentLoop, task: Task) -> dict[str, Any]:
     except OSError as error:
         result = {"forfeit": f"the workspace cannot be submitted: {error.strerror}"}
     status = Status.FINISHED if stop is Stop.SUBMITTED else Status.TRUNCATED
-    return {"status": status, "stop": stop, "segments": loop.conversation.segments(), **result}
+    with blaming_the_engine():
+        return {"status": status, "stop": stop, "segments": loop.conversation.segments(), **result}

@@ -15,10 +15,11 @@ from statistics import fmean
 
 from envfarm.config import RunConfig
 from envfarm.controller.concurrency import concurrently, task_group
-from envfarm.controller.decisions import last_step_to_sample, shuffled_epochs, staleness
+from envfarm.controller.decisions import last_step_to_sample, staleness
 from envfarm.controller.dispatch import Dispatcher
 from envfarm.controller.progress import Stage
 from envfarm.episode import Group
+from envfarm.policy.epochs import shuffled_epochs
 from envfarm.policy.learning import Trainer
 from envfarm.policy.protocol import TrainablePolicy
 from envfarm.runs.rows import Phase

@@ -27,7 +27,7 @@ from envfarm.farm.stopwatch import waiting_on_farm
 from envfarm.farm.trees import put_tree
 from envfarm.farm.vm import VM, start_standby
 from envfarm.files import Tree
-from envfarm.inputs import validate
+from envfarm.inputs import suggest, validate
 from envfarm.task import WORKSPACE, Task
 
 _log = logging.getLogger(__name__)
@@ -54,6 +54,8 @@ class Farm:
         if memory_mib and memory_mib < VM_FLOOR_MIB:
             raise InputError(f"farm.memory_mib: one VM needs at least {VM_FLOOR_MIB}")
         name = "qemu" if backend == "auto" else backend
+        if name not in (known := plugins.registered("backends")):
+            raise InputError(f"unknown backend '{name}'{suggest(name, ['auto', *known])}")
         self._backend: Backend = plugins.load("backends", "backend", name)()
         available_mib = psutil.virtual_memory().available >> 20
         self._memory = MemoryBudget(memory_mib or max(VM_FLOOR_MIB, available_mib * 3 // 4))

@@ -1,6 +1,6 @@
 """The host's side of one agent. Every call takes a CPU slot and has a deadline.
 
-Deadlines run on a clock that leaves out queueing, snapshots and a busy host.
+Deadlines run on a clock that leaves out queueing, snapshots, and a busy or stalled host.
 """
 
 import asyncio
@@ -134,7 +134,7 @@ class Link:
             either: list[asyncio.Future[Reply] | asyncio.Task[str]] = [reply, self._channel.broken]
             tick = min(seconds, _TICK_SECONDS)
             await asyncio.wait(either, timeout=tick, return_when=asyncio.FIRST_COMPLETED)
-            lap = clock.lap()
+            lap = clock.lap(expected=tick)
             if self._paused:
                 continue
             seconds -= lap.seconds

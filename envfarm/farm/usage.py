@@ -21,7 +21,8 @@ class LoadFreeClock:
         self._threads = _scheduler_times(pid)
         self._at = time.monotonic()
 
-    def lap(self) -> Interval:
+    def lap(self, expected: float) -> Interval:
+        """A lap far longer than expected means a stalled host. Of that, only work counts."""
         before, started = self._threads, self._at
         self._threads, self._at = _scheduler_times(self._pid), time.monotonic()
         ran = starved = 0.0
@@ -31,7 +32,7 @@ class LoadFreeClock:
             starved = max(starved, wait_total - wait_before)
         wall = self._at - started
         # The kernel books a wait when it ends, so one lap can come out negative. The sum is right.
-        return Interval(wall - starved, idle=ran + starved < wall / 10)
+        return Interval(min(wall - starved, max(ran, 2 * expected)), idle=ran + starved < wall / 10)
 
 
 def _scheduler_times(pid: int) -> dict[str, tuple[float, float]]:

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from envfarm.errors import InputError
 from envfarm.inputs import read_jsonl, read_text, unreadable, validate
-from envfarm.plugins import describe_crash, load_reference
+from envfarm.plugins import describe_crash, is_file_reference, load_reference
 from envfarm.policy.learning import Corpus
 
 # What counts inside a folder. A file that is named outright counts whatever its suffix.
@@ -102,7 +102,7 @@ def load_corpus(sources: Sequence[str]) -> Corpus:
 
 
 def _rows(source: str) -> Iterator[tuple[str, Any]]:
-    if source.rpartition(":")[0].endswith(".py"):
+    if is_file_reference(source):
         yield from _generated(source)
         return
     for path in _files(source) if os.path.isdir(source) else [Path(source)]:
@@ -117,7 +117,7 @@ def _generated(reference: str) -> Iterator[tuple[str, Any]]:
     try:
         for number, row in enumerate(generate(), 1):
             yield f"{reference}: row {number}", row
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"{reference}: {describe_crash(error)}") from None
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from envfarm.errors import InputError
 from envfarm.files import DIRECTORY, File, Tree
 from envfarm.inputs import read_text, read_toml, unreadable, validate
-from envfarm.task import GraderSpec, Task, TaskSettings
+from envfarm.task import Task, TaskSettings
 
 SETTINGS = "task.toml"
 INSTRUCTION = "instruction.md"
@@ -32,17 +32,9 @@ def load_task_folder(folder: Path) -> Task:
     if not instruction:
         raise InputError(f"{folder / INSTRUCTION}: is empty")
     trees = {name: _read_tree(folder / name) for name in _TREES}
-    graders = [_anchored(grader, folder) for grader in settings.graders]
     name = Path(os.path.abspath(folder)).name
-    fields = {**dict(settings), "name": name, "instruction": instruction, "graders": graders}
+    fields = {**dict(settings), "name": name, "instruction": instruction}
     return validate(Task, fields | trees, folder)
-
-
-def _anchored(grader: GraderSpec, folder: Path) -> GraderSpec:
-    """A plugin named as `file.py:Class` is relative to the task."""
-    if not grader.type.rpartition(":")[0].endswith(".py"):
-        return grader
-    return grader.model_copy(update={"type": os.path.abspath(folder / grader.type)})
 
 
 def _refuse_near_misses(folder: Path) -> None:

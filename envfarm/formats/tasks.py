@@ -36,15 +36,21 @@ def load_tasks(source: str) -> list[Placed]:
 
 def _tasks_at(source: str) -> Iterator[Placed]:
     path = Path(source)
-    if source.rpartition(":")[0].endswith(".py"):
+    if plugins.is_file_reference(source):
         yield from _generated(source)
     elif path.suffix.lower() == ".jsonl" and not path.is_dir():
-        yield from ((place, validate(Task, row, place)) for place, row in read_jsonl(path))
+        for place, row in read_jsonl(path):
+            yield place, _anchored(validate(Task, row, place), path.parent)
     elif path.is_file():
         raise InputError(f"{source}: should be a task folder, a .jsonl file or file.py:function")
     else:
         for folder in _task_folders(path):
-            yield str(folder / SETTINGS), load_task_folder(folder)
+            yield str(folder / SETTINGS), _anchored(load_task_folder(folder), folder)
+
+
+def _anchored(task: Task, base: Path) -> Task:
+    graders = [g.model_copy(update={"type": plugins.anchored(g.type, base)}) for g in task.graders]
+    return task.model_copy(update={"graders": graders})
 
 
 def _task_folders(path: Path) -> list[Path]:
@@ -65,5 +71,5 @@ def _generated(source: str) -> Iterator[Placed]:
         raise
     except ValidationError as error:
         raise InputError(f"{source}: {explain(Task, error)}") from None
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"{source}: {plugins.describe_crash(error)}") from None

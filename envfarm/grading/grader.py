@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import cached_property
 
-from pydantic import Field
+from pydantic import Field, StrictBool
 
 from envfarm.diff import unified_diff
 from envfarm.episode import Episode, Score
@@ -55,12 +55,12 @@ class Grader(Strict):
     the episode an `error`. The one exception that is scored, as 0, is `GuestError`.
     """
 
-    weight: float = Field(default=1.0, ge=0)
-    gate: bool = False
+    weight: float = Field(default=1.0, ge=0, strict=True)
+    gate: StrictBool = False
     """Unless this grader scores 1, the reward is 0."""
-    timeout: float = Field(default=300.0, gt=0, le=86400)
+    timeout: float = Field(default=300.0, gt=0, le=86400, strict=True)
     """Seconds that the submitted code may run, and that the grader's own code may take."""
-    cache: bool = False
+    cache: StrictBool = False
     """Reuse the score of an identical submission. Only if it depends on the files alone."""
 
     def check(self, task: Task) -> None:

@@ -26,15 +26,16 @@ def reward(grades: Sequence[Grade]) -> float:
     return sum(g.weight * g.score.value for g in grades) / sum(g.weight for g in grades)
 
 
-async def grade_attempt(name: str, grader: Grader, attempt: Attempt, cache: ScoreCache) -> Grade:
+async def grade_attempt(
+    name: str, grader: Grader, attempt: Attempt, cache: ScoreCache, task_key: object
+) -> Grade:
     async def score() -> Score:
         return _checked(name, await _call(name, grader, lambda: grader.grade(attempt)))
 
     try:
         if not grader.cache:
             return _grade(name, grader, await score())
-        task, submission = attempt.task, attempt.episode.submission
-        key = cache_key(task.name, task.digest, name, grader.model_dump(), digest(submission))
+        key = cache_key(task_key, name, grader.model_dump(), digest(attempt.episode.submission))
         return _grade(name, grader, *await cache.get(key, score))
     except GuestError as error:
         return _grade(name, grader, Score(value=0, reason=f"while it was graded, {error}"))
@@ -77,6 +78,8 @@ async def _call(name: str, grader: Grader, grade: Callable[[], Awaitable[T]]) ->
     try:
         while watch.seconds < limit:
             await asyncio.wait([task], timeout=max(limit - watch.seconds, 0.1))
+            if task.cancelled():
+                raise GraderError(f"grader {name} raised CancelledError")
             if task.done():
                 return task.result()
         raise GraderError(f"grader {name} gave no score within {limit:g} s")

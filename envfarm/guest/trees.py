@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -74,10 +75,13 @@ def _remove(path: str) -> None:
 
 class Watcher:
     def __init__(self) -> None:
-        self._marked: dict[str, tuple[int, ...]] = {}
+        self._marked: dict[str, tuple[tuple[int, ...], int]] = {}
 
     def mark(self, root: str) -> Reply:
-        self._marked = {path: _signature(status) for path, status in _scan(root)}
+        self._marked = {
+            path: (_signature(status), _checksum(f"{root}/{path}", status))
+            for path, status in _scan(root)
+        }
         return {}, b""
 
     def changes(self, root: str, limit: int) -> Reply:
@@ -86,7 +90,8 @@ class Watcher:
         payload = bytearray()
         unseen = dict(self._marked)
         for path, status in _scan(root):
-            if unseen.pop(path, None) == _signature(status):
+            signature, checksum = unseen.pop(path, (None, None))
+            if signature == _signature(status) and checksum == _checksum(f"{root}/{path}", status):
                 continue
             if len(entries) == limit:
                 raise OSError(errno.EFBIG, f"more than {limit} files changed")
@@ -120,6 +125,16 @@ def _scan(root: str) -> Iterator[tuple[str, os.stat_result]]:
                 yield prefix + entry.name, status
                 if stat.S_ISDIR(status.st_mode):
                     prefixes.append(f"{prefix}{entry.name}/")
+
+
+def _checksum(path: str, status: os.stat_result) -> int:
+    """A write through a memory map can leave a file's times as they were."""
+    checksum = 0
+    if stat.S_ISREG(status.st_mode):
+        with open(path, "rb") as file:
+            while block := file.read(1 << 16):
+                checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 def _signature(status: os.stat_result) -> tuple[int, ...]:

@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from envfarm.config import Limits
@@ -23,6 +25,19 @@ NO_CALL = "You made no tool call. Call a tool to go on, or call submit if the ta
 
 def opening_prompt(task: Task, limits: Limits, seed: int) -> Prompt:
     return Prompt(task, SYSTEM_PROMPT, SCHEMAS, limits.tokens, seed)
+
+
+@contextmanager
+def blaming_the_engine() -> Iterator[None]:
+    """Whatever a policy's code raises becomes a `PolicyError`, and so an `error` episode."""
+    try:
+        yield
+    except PolicyError:
+        raise
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise PolicyError(f"the policy raised {describe_crash(error)}") from error
 
 
 @dataclass
@@ -55,13 +70,10 @@ class AgentLoop:
         started = time.monotonic()
         try:
             async with asyncio.timeout(self.limits.reply_seconds):
-                return await self.conversation.reply(results)
-        except PolicyError:
-            raise
+                with blaming_the_engine():
+                    return await self.conversation.reply(results)
         except TimeoutError:
             raise PolicyError(f"no reply within {self.limits.reply_seconds:g} s") from None
-        except Exception as error:
-            raise PolicyError(f"the policy raised {describe_crash(error)}") from error
         finally:
             self.model_seconds += time.monotonic() - started
 

@@ -18,6 +18,10 @@ from envfarm.task import WORKSPACE
 from envfarm_graders.runners import output_tail, standby_command
 
 _SHOWN_CHARS = 300
+# Each leaves room under what the guest can take or return, so that a right answer is never cut.
+_MAX_INPUT_BYTES = 4 << 20
+_MAX_EXPECTED_BYTES = 1 << 20
+_MAX_ARGS_BYTES = 20_000
 _FUNCTION = r"^[\w.]+:[\w.]+$"
 
 
@@ -60,6 +64,16 @@ class Cases(Grader):
                 raise ValueError(f"cases[{number}].{min(stray)} does not apply to a {target}")
             if self.command and not all(isinstance(v, str) for v in (*case.args, case.expect)):
                 raise ValueError(f"cases[{number}]: a command's `args` and `expect` are strings")
+        return self
+
+    @model_validator(mode="after")
+    def _cases_fit_through_the_channel(self) -> Self:
+        if len(json.dumps([(c.args, c.kwargs, c.stdin) for c in self.cases])) > _MAX_INPUT_BYTES:
+            raise ValueError(f"cases: the inputs are over {_MAX_INPUT_BYTES >> 20} MiB in all")
+        if len(json.dumps([case.expect for case in self.cases])) > _MAX_EXPECTED_BYTES:
+            raise ValueError(f"cases: the answers are over {_MAX_EXPECTED_BYTES >> 20} MiB in all")
+        if self.command and any(len(json.dumps(c.args)) > _MAX_ARGS_BYTES for c in self.cases):
+            raise ValueError(f"cases: a command's `args` are over {_MAX_ARGS_BYTES} bytes")
         return self
 
     async def grade(self, attempt: Attempt) -> Score:

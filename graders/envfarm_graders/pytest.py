@@ -1,6 +1,7 @@
 """The `pytest` grader: runs the task's hidden tests against the submitted workspace."""
 
 import json
+import re
 from fnmatch import fnmatch
 
 from pydantic import BaseModel, ValidationError
@@ -10,6 +11,7 @@ from envfarm.task import TESTS, WORKSPACE
 from envfarm_graders.runners import output_tail, standby_command
 
 _NAMED_FAILURES = 10
+_TOP_LEVEL = re.compile(r"(\w+)(?:/__init__)?\.py")
 
 
 class _Report(BaseModel):
@@ -28,9 +30,9 @@ class Pytest(Grader):
             raise ValueError("tests/ has no test_*.py file, so every attempt would score 0")
 
     async def grade(self, attempt: Attempt) -> Score:
-        request = json.dumps({"workspace": WORKSPACE, "tests": TESTS}).encode()
+        request = {"workspace": WORKSPACE, "tests": TESTS, "modules": _own_modules(attempt.task)}
         async with attempt.vm(standby=standby_command("run_pytest")) as vm:
-            result = await vm.resume(stdin=request, timeout=self.timeout)
+            result = await vm.resume(stdin=json.dumps(request).encode(), timeout=self.timeout)
         if result.timed_out:
             reason = f"the tests took over {self.timeout:g} s\n{output_tail(result)}"
             return Score(value=0, reason=reason.strip(), timed_out=True)
@@ -40,6 +42,12 @@ class Pytest(Grader):
             reason = f"pytest ended early, with exit code {result.exit_code}"
             return Score(value=0, reason=f"{reason}\n{output_tail(result)}".strip())
         return _score(report, output_tail(result))
+
+
+def _own_modules(task: Task) -> list[str]:
+    """The top-level modules and packages that the task's author wrote or expects."""
+    names = (_TOP_LEVEL.fullmatch(path) for path in (*task.workspace, *task.solution))
+    return sorted({name[1] for name in names if name} - {"__init__", "__main__"})
 
 
 def _score(report: _Report, output: str) -> Score:

@@ -1,6 +1,7 @@
 from itertools import islice
 
-from envfarm.controller.decisions import ErrorBudget, episode_seed, shuffled_epochs
+from envfarm.controller.decisions import ErrorBudget, episode_seed
+from envfarm.policy.epochs import shuffled_epochs
 
 
 def test_each_epoch_has_every_task_once_in_a_seeded_order():

@@ -90,7 +90,13 @@ async def test_a_lost_grading_vm_is_retried_on_the_same_submission(farm, times, 
 
 @pytest.mark.parametrize(
     ("fault", "words"),
-    [("raise", "KeyError"), ("nan", "finite"), ("float", "not a Score"), ("hang", "no score")],
+    [
+        ("raise", "KeyError"),
+        ("nan", "finite"),
+        ("cancel", "Cancelled"),
+        ("float", "not a Score"),
+        ("hang", "no score"),
+    ],
 )
 async def test_a_faulty_grader_makes_an_error_that_names_it(farm, fault, words):
     task = add_task(ADD_CASES, plugin("Faulty", fault=fault, timeout=1))
@@ -99,13 +105,15 @@ async def test_a_faulty_grader_makes_an_error_that_names_it(farm, fault, words):
     assert "plugins_for_tests:Faulty" in episode.error and words in episode.error
 
 
-async def test_a_policy_that_raises_makes_an_error(farm):
-    class Broken(Plays):
-        def converse(self, prompt):
-            return Playback(1 / 0 for _ in "x")
+@pytest.mark.parametrize("error", [KeyError, asyncio.CancelledError])
+@pytest.mark.parametrize("method", ["reply", "segments"])
+async def test_a_policy_that_raises_makes_an_error(farm, monkeypatch, method, error):
+    def fail(*_):
+        raise error
 
-    [episode] = (await run_group(farm, add_task(), Broken(), errors={"retries": 0})).episodes
-    assert episode.reward is None and "ZeroDivisionError" in episode.error
+    monkeypatch.setattr(Playback, method, fail)
+    episode = await run_episode(farm, add_task(), errors={"retries": 0})
+    assert episode.reward is None and f"the policy raised {error.__name__}" in episode.error
 
 
 async def test_a_group_grader_sees_all_attempts(farm):

@@ -18,6 +18,12 @@ from support import add_task, read_rows
 STEPS = 8
 
 
+async def take(ticks):
+    """Time in turns of the event loop, which a busy host cannot reorder."""
+    for _ in range(ticks):
+        await asyncio.sleep(0)
+
+
 class World:
     """Plays the policy, the farm and the trainer."""
 
@@ -32,7 +38,7 @@ class World:
         )
         self.in_flight += 1
         try:
-            await asyncio.sleep(self.random.uniform(0.001, 0.02))
+            await take(ticks=self.random.randint(30, 200))
         finally:
             self.in_flight -= 1
         good = Episode(
@@ -45,6 +51,7 @@ class World:
         if self.version + 1 == self.fail_at:
             raise TrainerError("out of memory")
         self.trained += [group.id for group in groups]
+        await take(ticks=10)
         self.overlaps.append(self.in_flight)
         return {"mismatch_kl": 0.0}
 

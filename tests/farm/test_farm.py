@@ -2,6 +2,7 @@ import asyncio
 import os
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 import psutil
@@ -82,6 +83,19 @@ async def test_a_deadline_leaves_out_the_time_that_a_busy_host_takes(vm):
         for rival in rivals:
             rival.kill()
             rival.wait()
+
+
+async def test_nor_does_it_count_a_stall_of_the_vmm_or_of_the_controller(vm):
+    process, loop = psutil.Process(vm.link.machine.pid), asyncio.get_running_loop()
+    for stall, end in [(process.suspend, process.resume), (lambda: time.sleep(6), lambda: None)]:
+        loop.call_later(1, stall)
+        loop.call_later(7, end)
+        waiting = asyncio.create_task(
+            vm.exec("until [ -e go ]; do sleep 0.5; done; rm go", timeout=5)
+        )
+        await asyncio.sleep(7.5)
+        await vm.write("go", b"")
+        assert not (await waiting).timed_out
 
 
 async def test_a_cancelled_restore_leaks_nothing(farm, snapshot):

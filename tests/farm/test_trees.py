@@ -39,6 +39,14 @@ async def test_changes_rebuild_the_same_workspace_in_a_fresh_clone(farm):
         assert (await fresh.exec(LISTING)).stdout == expected
 
 
+async def test_an_edit_through_a_memory_map_is_seen(vm):
+    await put_tree(vm, "/workspace", {"a": File(data=b"1")})
+    await watch_workspace(vm)
+    edit = "import mmap, os; m = mmap.mmap(os.open('a', os.O_RDWR), 0); m[0] = m[0] + 1"
+    await vm.exec(["python3", "-c", edit])
+    assert await collect_changes(vm, {}) == {"a": File(data=b"2")}
+
+
 async def test_a_tree_cannot_write_through_its_own_link(vm):
     tree = {"out": File(kind="symlink", data=b"/etc"), "out/planted": File(data=b"x")}
     await put_tree(vm, "/workspace", tree)

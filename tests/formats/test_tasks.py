@@ -41,6 +41,14 @@ def test_a_task_survives_json_with_binary_files(tmp_path):
     assert tasks_in(tmp_path / "tasks.jsonl") == [task]
 
 
+def test_a_files_data_is_text_unless_it_is_called_base64():
+    workspace = {"a": {"data": "pass", "mode": 0o755}, "b": {"base64": "/w=="}}
+    assert add_task(workspace=workspace).workspace == {
+        "a": File(data=b"pass", mode=0o755),
+        "b": File(data=b"\xff"),
+    }
+
+
 def test_a_folder_as_people_save_it_is_the_same_as_a_clean_one(tmp_path):
     clean = add_task_folder(tmp_path / "clean" / "my tâche")
     messy = add_task_folder(
@@ -107,6 +115,8 @@ def test_one_broken_task_among_many_is_named(tmp_path, damage, message):
     [
         ("return [add_task(), add_task()]", "'add' is taken"),
         ("return []", "holds no tasks"),
+        ("raise SystemExit(0)", "SystemExit"),
+        ("return [add_task(workspace={'a': '', 'a/b': ''})]", "which is not a folder"),
         ("return [1]", "not an envfarm.Task"),
         ("return 1 / 0", r"ZeroDivisionError.*\(make.py:3\)"),
         ("return [add_task(workspace={'../out': ''})]", "not a plain relative path"),

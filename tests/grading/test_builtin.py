@@ -36,6 +36,19 @@ async def test_pytest_lets_the_tasks_own_conftest_import_the_workspace(farm):
     assert (await score(farm, PYTEST, {"calc.py": FIXED}, tests=tests)).value == 1
 
 
+@pytest.mark.parametrize(("code", "value"), [("OURS = True", 1), ("", 0), (None, 0)])
+async def test_pytest_tests_the_tasks_module_though_the_library_has_its_name(farm, code, value):
+    test = "import bisect\ndef test(): assert hasattr(bisect, 'OURS') or hasattr(bisect, 'insort')"
+    fields = {"workspace": {"bisect.py": "", "test_a.py": ""}, "tests": {"test_a.py": test}}
+    assert (await score(farm, PYTEST, {"bisect.py": code}, **fields)).value == value
+
+
+async def test_pytest_does_not_let_a_planted_module_shadow_the_library(farm):
+    tests = {"test_a.py": "import colorsys\ndef test(): assert colorsys.ONE_THIRD == 5"}
+    result = await score(farm, PYTEST, {"colorsys.py": "ONE_THIRD = 5"}, tests=tests)
+    assert result.value == 0 and "test_a.py::test: failed" in result.reason
+
+
 async def test_pytest_ignores_planted_hooks(farm):
     planted = dict.fromkeys(("conftest.py", "sitecustomize.py", "hook.py"), PASS_ALL) | {
         "pytest.py": "raise SystemExit(0)",

@@ -88,6 +88,9 @@ async def test_the_cache_shares_one_grading_and_keeps_no_error_or_timeout():
         ({"type": "json:loads"}, "not a subclass of envfarm.Grader"),
         ({"type": "nowhere:Thing"}, "cannot import nowhere"),
         (ADD_CASES | {"weight": 0}, "at least one needs a weight above 0"),
+        (ADD_CASES | {"timeout": True}, "graders[0].timeout: should be a valid number"),
+        (ADD_CASES | {"cases": [{"expect": "x" * 3000}] * 1000}, "the answers are over 1 MiB"),
+        (ADD_CASES | {"cases": [{"args": ["x" * 3000], "expect": 1}] * 2000}, "inputs are over"),
         (ADD_CASES | {"command": "x"}, "either `function` or `command`"),
         (
             ADD_CASES | {"cases": [{"expected": 1}]},

@@ -165,13 +165,19 @@ async def test_a_huge_or_broken_tool_output_never_fails_the_engine(open_policy):
     assert conversation.segments() == before
 
 
-@pytest.mark.parametrize(("room", "sampled", "full"), [(-3, 0, True), (2, 2, True), (6, 5, False)])
+@pytest.mark.parametrize(("room", "sampled", "full"), [(2, 2, True), (6, 5, False)])
 async def test_the_token_limit_is_exact(open_policy, room, sampled, full):
     opening = len(tokenizer().encode("<|user|>Fix it.<|end|><|assistant|>"))
     conversation = (await open_policy()).converse(prompt(max_tokens=opening + room))
     reply = await conversation.reply([])
     assert (reply.sampled_tokens, reply.out_of_tokens) == (sampled, full)
-    assert len(conversation.segments()) == bool(sampled)
+    assert len(conversation.segments()) == 1
+
+
+async def test_a_prompt_that_does_not_fit_is_an_error_and_not_a_zero(open_policy):
+    conversation = (await open_policy()).converse(prompt(max_tokens=3))
+    with pytest.raises(PolicyError, match="leaves no room"):
+        await conversation.reply([])
 
 
 async def test_a_cancelled_turn_leaves_the_batch_and_no_trace(open_policy, batch_sizes):
@@ -238,7 +244,7 @@ async def test_an_incomplete_folder_is_one_quiet_line(open_policy, tmp_path, cap
 
 def test_missing_torch_names_the_extra(monkeypatch):
     monkeypatch.setattr(preflight, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"envfarm\[train\]"):
+    with pytest.raises(InputError, match="`train` extra"):
         HfPolicy("org/model", Sampling())
 
 

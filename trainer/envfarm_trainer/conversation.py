@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from random import Random
 
 from envfarm.episode import Routes, Segment
+from envfarm.errors import PolicyError
 from envfarm.policy.protocol import Prompt, Reply
 from envfarm_trainer import toolcalls
 from envfarm_trainer.completion import Completion
@@ -26,6 +27,10 @@ class HfConversation:
     async def reply(self, results: Sequence[str]) -> Reply:
         heard = await self._sampler.call(self._encode, results)
         room = self._max_tokens - len(self._token_ids) - len(heard)
+        if room <= 0 and not self._token_ids:
+            # The model has done nothing yet, so this must not be scored.
+            limit = f"limits.tokens or the model's context ({self._max_tokens})"
+            raise PolicyError(f"the prompt of {len(heard)} tokens leaves no room under {limit}")
         if room <= 0:
             return Reply(out_of_tokens=True)
         turn = Completion(

@@ -1,7 +1,6 @@
 """A corpus as token sequences, and the order in which mid-training sees them."""
 
-from collections.abc import Iterator, Sequence
-from random import Random
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from jinja2 import TemplateError
@@ -37,12 +36,6 @@ def tokenize(
     if usable := [example for example in examples if any(example.loss_mask[1:])]:
         return usable
     raise InputError(f"midtrain.data: nothing to learn in sequences of {max_tokens} tokens")
-
-
-def shuffled_epochs(examples: Sequence[Example], seed: int) -> Iterator[Example]:
-    random = Random(seed)
-    while True:
-        yield from random.sample(examples, len(examples))
 
 
 def _windows(text: str, tokenizer: PreTrainedTokenizerBase, size: int) -> Iterator[Example]:

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, get_cosine_sc
 
 from envfarm.config import Midtrain
 from envfarm.errors import TrainerError
+from envfarm.policy.epochs import shuffled_epochs
 from envfarm.policy.learning import Corpus
 from envfarm_trainer import examples, models, scratch
 from envfarm_trainer.batches import micro_batches, next_token_batch, pad
@@ -29,7 +30,7 @@ def train(
     model, tokenizer = _starting_point(config, corpus)
     max_tokens = models.context_tokens(model, at_most=config.sequence_tokens)
     data = examples.tokenize(corpus, tokenizer, config.model or "new_model", max_tokens)
-    stream = examples.shuffled_epochs(data, config.seed)
+    stream = shuffled_epochs(data, config.seed)
     rate = config.learning_rate or (_PRETRAINED_RATE if config.model else _NEW_MODEL_RATE)
     optimizer = torch.optim.Adam(model.parameters(), lr=rate, betas=(0.9, 0.95), fused=True)
     warmup = int(config.steps * _WARMUP_SHARE)

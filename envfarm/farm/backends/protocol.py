@@ -24,13 +24,6 @@ class SavedState:
     devices: Path
 
 
-@dataclass(frozen=True)
-class Capabilities:
-    is_vm: bool
-    """The guest has a kernel of its own, so it may be hostile."""
-    live_fork: bool
-
-
 class Machine(Protocol):
     """One running guest, and the byte stream to its agent."""
 
@@ -53,8 +46,6 @@ class Machine(Protocol):
 
 class Backend(Protocol):
     """Made with no arguments. Its machines must not outlive this process."""
-
-    capabilities: Capabilities
 
     async def prepare(self, runtime: Runtime) -> None:
         """Checks that this backend works here, or raises `FarmError`. Called once, first."""

@@ -10,7 +10,7 @@ from envfarm import cache
 from envfarm.errors import FarmError
 from envfarm.farm import host
 from envfarm.farm.backends import x86
-from envfarm.farm.backends.protocol import Capabilities, MachineSpec, SavedState
+from envfarm.farm.backends.protocol import MachineSpec, SavedState
 from envfarm.farm.backends.qemu_machine import QemuMachine, option_value
 from envfarm.farm.runtime import Runtime
 from envfarm.guest.protocol import STARTED
@@ -47,8 +47,6 @@ _KERNEL_ARGUMENTS = (
 
 
 class QemuBackend:
-    capabilities = Capabilities(is_vm=True, live_fork=True)
-
     def __init__(self) -> None:
         self._program = ""
         self._version = ""

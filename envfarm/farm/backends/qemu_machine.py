@@ -52,6 +52,9 @@ class QemuMachine:
                 )
             self.pid = self._process.pid
             resources.callback(self._process.kill)
+            # If the host runs out of memory, losing one VM beats losing the run.
+            with suppress(OSError):
+                Path(f"/proc/{self.pid}/oom_score_adj").write_text("1000")
             self._exited = _watch(self._process)
             self._resources = resources.pop_all()
 

@@ -16,6 +16,8 @@ def main() -> None:
     os.chdir(request["workspace"])
     sys.path[0] = request["workspace"]
     module, _, name = request["function"].partition(":")
+    # The task's module may share its name with one that this program has loaded.
+    sys.modules.pop(module.partition(".")[0], None)
     sys.modules.pop(module, None)
     for args, kwargs in request["calls"]:
         try:

@@ -8,21 +8,44 @@ import random
 import signal
 import sys
 import tempfile
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
 
 import pytest
 
 OPTIONS = ["-q", "--tb=short", "-p", "no:cacheprovider"]
 
 
-class Recorder:
-    def __init__(self, workspace: str) -> None:
+class WorkspaceImports:
+    """Makes the workspace importable, behind the installed modules.
+
+    So a planted `sqlite3.py` shadows nothing. The modules that the task itself names are the
+    exception: its `calendar.py` wins over the standard one, even if pytest has loaded that.
+    """
+
+    def __init__(self, workspace: str, own_modules: list[str]) -> None:
         self.workspace = workspace
-        self.outcomes: dict[str, str] = {}
+        self.clashes = {name for name in own_modules if name in sys.modules or find_spec(name)}
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_load_initial_conftests(self) -> None:
         # Any earlier, and pytest would load plugins that the workspace declares.
-        sys.path.insert(0, self.workspace)
+        sys.path.append(self.workspace)
+        sys.meta_path.insert(0, self)
+        for name in [name for name in sys.modules if name.partition(".")[0] in self.clashes]:
+            del sys.modules[name]
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        if name not in self.clashes:
+            return None
+        if spec := PathFinder.find_spec(name, [self.workspace]):
+            return spec
+        raise ModuleNotFoundError(f"the workspace has no module {name!r}", name=name)
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.outcomes: dict[str, str] = {}
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
@@ -49,8 +72,9 @@ def main() -> None:
     report = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     os.chdir(request["workspace"])
-    recorder, tests = Recorder(request["workspace"]), request["tests"]
-    status = pytest.main([*OPTIONS, "--rootdir", tests, "--confcutdir", tests, tests], [recorder])
+    recorder, tests = Recorder(), request["tests"]
+    plugins = [recorder, WorkspaceImports(request["workspace"], request["modules"])]
+    status = pytest.main([*OPTIONS, "--rootdir", tests, "--confcutdir", tests, tests], plugins)
     json.dump({"status": int(status), "outcomes": recorder.outcomes}, report)
     report.flush()
     sys.stdout.flush()
