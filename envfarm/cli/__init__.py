@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from envfarm.cli import doctor, midtrain, run
+from envfarm.cli import clean, doctor, image, midtrain, run
 from envfarm.cli.text import printable
 from envfarm.errors import EnvfarmError, InputError
 
@@ -13,6 +13,8 @@ _app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exception
 _app.command()(run.run)
 _app.command()(midtrain.midtrain)
 _app.command()(doctor.doctor)
+_app.add_typer(image.app, name="image")
+_app.command()(clean.clean)
 
 
 @_app.callback(invoke_without_command=True)

@@ -20,6 +20,7 @@ class MidtrainingJob:
         self._config = config
         self._trainer: Midtrainer = plugins.load("midtrainers", "mid-trainer", "next-token")(config)
         self._corpus = load_corpus(config.data)
+        self._lease: cache.Entry | None = None
 
     async def into(self, out: Path, progress: Progress) -> None:
         sizes = len(self._corpus.transcripts), len(self._corpus.texts)
@@ -33,12 +34,16 @@ class MidtrainingJob:
         _log.info("mid-training done: %s", stage.detail)
 
     async def cached(self, progress: Progress) -> Path:
+        """The model's folder, which is safe from eviction while this job lives."""
         settings = self._config.model_dump(exclude={"data", "device", "threads"})
         versions = _stamp(self._config.model), metadata.version("envfarm")
         key = cache.key(settings, self._corpus, versions)
-        folder = await cache.entry("models", key, lambda new: self.into(new / "model", progress))
-        _log.info("mid-trained model: %s", folder / "model")
-        return folder / "model"
+        self._lease = await cache.entry(
+            "models", key, lambda new: self.into(new / "model", progress)
+        )
+        model = self._lease.path / "model"
+        _log.info("mid-trained model: %s", model)
+        return model
 
 
 def _stamp(model: str | None) -> list[tuple[str, int]]:

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+import os
 from dataclasses import dataclass
 from functools import cache as memoize
 from pathlib import Path
@@ -13,7 +14,7 @@ from pydantic import Field
 from envfarm import cache
 from envfarm.errors import InputError
 from envfarm.farm import host
-from envfarm.inputs import Strict, read_toml, suggest, validate
+from envfarm.inputs import Strict, read_toml, suggest, unreadable, validate
 from envfarm.paths import bundled
 
 _log = logging.getLogger(__name__)
@@ -43,21 +44,58 @@ class Image:
     disk: Path
     digest: str
     recipe: Recipe
+    entry: cache.Entry
 
 
 @memoize
+def bundled_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(bundled("images").glob("*.toml"))}
+
+
 def recipe_for(name: str) -> Recipe:
-    recipes = {path.stem: path for path in bundled("images").glob("*.toml")}
-    if name not in recipes:
+    """`name` is a bundled recipe, or a path that ends in `.toml`. Cheap to call for each task."""
+    if name.endswith(".toml"):
+        return _read_recipe(name, _version_of(name))
+    if name not in (recipes := bundled_recipes()):
         raise InputError(f"unknown image '{name}'{suggest(name, recipes)}")
-    return validate(Recipe, read_toml(recipes[name]), recipes[name])
+    return _read_recipe(recipes[name], None)
 
 
 async def get_image(name: str) -> Image:
     recipe = recipe_for(name)
-    key = cache.key(recipe.suite, sorted(recipe.packages), _BUILD_OPTIONS, _PACK_OPTIONS)
-    folder = await cache.entry("images", key, lambda folder: _build(name, recipe, folder))
-    return Image(folder / "root.squashfs", (folder / "sha256").read_text(), recipe)
+    entry = await cache.entry("images", _key(recipe), lambda folder: _build(name, recipe, folder))
+    return _image_in(entry, recipe)
+
+
+async def built_image(name: str) -> Image | None:
+    """Never builds."""
+    recipe = recipe_for(name)
+    entry = await cache.peek("images", _key(recipe))
+    return _image_in(entry, recipe) if entry else None
+
+
+@memoize
+def _read_recipe(path: Path | str, version: object) -> Recipe:
+    return validate(Recipe, read_toml(Path(path)), path)
+
+
+def _version_of(path: str) -> object:
+    """Changes when the file is edited, or when the path comes to mean another file."""
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise unreadable(Path(path), error) from None
+    except ValueError:
+        raise InputError(f"{path}: not a valid path") from None
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _key(recipe: Recipe) -> str:
+    return cache.key(recipe.suite, sorted(recipe.packages), _BUILD_OPTIONS, _PACK_OPTIONS)
+
+
+def _image_in(entry: cache.Entry, recipe: Recipe) -> Image:
+    return Image(entry.path / "root.squashfs", (entry.path / "sha256").read_text(), recipe, entry)
 
 
 async def _build(name: str, recipe: Recipe, folder: Path) -> None:

@@ -1,0 +1,79 @@
+"""`envfarm image build` and `envfarm image list`."""
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from envfarm.cli.text import amount, columns, printable
+
+if TYPE_CHECKING:
+    from envfarm.farm.images import Image
+
+app = typer.Typer(rich_markup_mode=None)
+
+_NAME_HELP = "A bundled recipe, or the path of a recipe's .toml file."
+
+
+@app.callback(invoke_without_command=True)
+def _image(context: typer.Context) -> None:
+    """Build and list the root disks that VMs boot."""
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+@app.command()
+def build(names: Annotated[list[str], typer.Argument(metavar="NAME...", help=_NAME_HELP)]) -> None:
+    """Build images into the cache, unless they are there."""
+    from envfarm.cli.display import Display
+    from envfarm.cli.interrupts import run_until_signal
+    from envfarm.controller.progress import Progress
+    from envfarm.farm.images import get_image, recipe_for
+
+    # A slip in the last name should not cost the first one's build.
+    for name in names:
+        recipe_for(name)
+    progress = Progress()
+
+    async def work() -> None:
+        # All are held to the end, so that a later one does not evict an earlier one.
+        images = {}
+        for name in dict.fromkeys(names):
+            with progress.stage(f"building {printable(name)}"):
+                images[name] = await get_image(name)
+            print("  ".join(_cells(name, images[name])), flush=True)
+
+    with Display(progress):
+        raise typer.Exit(run_until_signal(work()))
+
+
+@app.command("list")
+def list_images(
+    names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help=_NAME_HELP)] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON array.")] = False,
+) -> None:
+    """Show which images are built: the bundled ones, or those named."""
+    from envfarm.cli.interrupts import run_until_signal
+    from envfarm.farm.images import built_image, bundled_recipes
+
+    async def work() -> None:
+        images = [(name, await built_image(name)) for name in names or bundled_recipes()]
+        if as_json:
+            print(json.dumps([_record(*pair) for pair in images], indent=2))
+        else:
+            print(columns([("NAME", "STATE", "SIZE", "DIGEST"), *(_cells(*p) for p in images)]))
+
+    raise typer.Exit(run_until_signal(work()))
+
+
+def _cells(name: str, image: "Image | None") -> tuple[str, ...]:
+    if image is None:
+        return printable(name), "not built", "-", "-"
+    return printable(name), "built", amount(image.disk.stat().st_size), image.digest[:12]
+
+
+def _record(name: str, image: "Image | None") -> dict[str, object]:
+    if image is None:
+        return {"name": name, "state": "not built", "size": None, "digest": None}
+    size = image.disk.stat().st_size
+    return {"name": name, "state": "built", "size": size, "digest": image.digest}
