@@ -12,6 +12,8 @@ Count = Annotated[int, Field(ge=1, le=10**9)]
 Name = Annotated[str, Field(min_length=1)]
 Positive = Annotated[float, Field(gt=0)]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:(0|[1-9][0-9]?))?)$")]
+VmMemory = Annotated[int, Field(ge=256, le=1 << 18, strict=True)]
+VmDisk = Annotated[int, Field(ge=64, le=1 << 20, strict=True)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
@@ -22,9 +24,11 @@ class _Table(Strict):
 
 class FarmConfig(_Table):
     backend: str = "auto"
-    memory_mib: Count | None = None
+    memory_mib: Annotated[Count, Field(ge=160)] | None = None
     cpu_slots: Count | None = None
-    vm_memory_mib: int = Field(default=512, ge=256, le=3072)
+    warm: int = Field(default=0, ge=0, le=10_000)
+    vm_memory_mib: VmMemory = 512
+    vm_disk_mib: VmDisk = 2048
 
 
 class Limits(_Table):

@@ -1,15 +1,28 @@
 """A task as a value: complete, serialisable and free of host paths."""
 
 import hashlib
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import AfterValidator, ConfigDict, Field, StrictBool, field_validator
 
+from envfarm.config import VmDisk, VmMemory
 from envfarm.files import Tree, digest
 from envfarm.inputs import Strict
+from envfarm.network_rules import AllowList
 
 WORKSPACE = "/workspace"
 TESTS = "/tests"
+
+
+def _as_script(command: str) -> str:
+    if "\0" in command or not command.strip():
+        raise ValueError("should be a shell command")
+    return command
+
+
+# Linux passes at most 128 KiB in one argument.
+_Command = Annotated[str, Field(min_length=1, max_length=30_000), AfterValidator(_as_script)]
+_Seconds = Annotated[float, Field(gt=0, le=86400, strict=True)]
 
 
 class GraderSpec(Strict):
@@ -20,6 +33,23 @@ class GraderSpec(Strict):
     type: str = Field(min_length=1)
 
 
+class Service(Strict):
+    """A program that is running, and ready, when each clone wakes."""
+
+    name: str = Field(pattern=r"^[\w][\w.-]{0,63}$")
+    command: _Command
+    ready: _Command
+    timeout: _Seconds = 120.0
+
+
+class Network(Strict):
+    """The hosts that each stage may reach."""
+
+    setup: AllowList = Field(default_factory=list)
+    rollout: AllowList = Field(default_factory=list)
+    grading: AllowList = Field(default_factory=list)
+
+
 class TaskSettings(Strict):
     """The keys of `task.toml`."""
 
@@ -27,6 +57,26 @@ class TaskSettings(Strict):
     image: str = "python"
     graders: list[GraderSpec] = Field(min_length=1, max_length=64)
     carry: Literal["files"] = "files"
+    cpus: int = Field(default=1, ge=1, le=32, strict=True)
+    memory_mib: VmMemory | None = None
+    disk_mib: VmDisk | None = None
+    park: StrictBool = True
+    setup: list[_Command] = Field(default_factory=list, max_length=256)
+    setup_timeout: _Seconds = 1800.0
+    services: list[Service] = Field(default_factory=list, max_length=64)
+    network: Network = Network()
+
+    @field_validator("setup", mode="before")
+    @classmethod
+    def _from_one_command(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("services")
+    @classmethod
+    def _have_distinct_names(cls, services: list[Service]) -> list[Service]:
+        if len({service.name for service in services}) < len(services):
+            raise ValueError("two services have the same name")
+        return services
 
 
 class Task(TaskSettings):

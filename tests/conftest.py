@@ -2,10 +2,18 @@ import pytest
 from hypothesis import settings
 
 from envfarm import Farm
-from support import vmms
+from leaks import nothing_leaks, vmms
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        help="Run tests/conformance on this backend, which must work. By default, all that do.",
+    )
 
 
 @pytest.fixture(scope="session")
@@ -15,7 +23,7 @@ async def farm():
         yield farm
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 async def snapshot(farm):
     return await farm.snapshot("python")
 
@@ -27,6 +35,10 @@ async def vm(farm, snapshot):
 
 
 @pytest.fixture(autouse=True)
-def no_vm_is_left():
-    yield
-    assert vmms() == []
+async def no_leaks(request):
+    if request.node.get_closest_marker("vm"):
+        async with nothing_leaks():
+            yield
+    else:
+        yield
+        assert vmms() == []

@@ -1,13 +1,12 @@
 """Helpers that several test modules share."""
 
+import asyncio
 import json
 import os
 import subprocess
 import sys
 import time
 from pathlib import Path
-
-import psutil
 
 from envfarm import Task
 from envfarm.config import RunConfig
@@ -94,22 +93,17 @@ def read_rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def vmms(parent=None):
-    """The live QEMU processes that descend from a process, by default this one."""
-    children = psutil.Process(parent).children(recursive=True)
-    return [child for child in children if is_alive(child, named="qemu")]
-
-
-def is_alive(process, named=""):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE and process.name().startswith(named)
-    except psutil.NoSuchProcess:
-        return False
-
-
 def wait_for(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.05)
+    return value
+
+
+async def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        await asyncio.sleep(0.02)
     return value

@@ -71,8 +71,10 @@ class Display(logging.Handler):
         return table
 
     def _vms(self) -> list[str]:
-        count = self._progress.open_vms()
-        return [f"{counted(count, 'VM')} open"] if count else []
+        census = self._progress.census()
+        count = census.running + census.parked + census.hibernated
+        on_disk = f" ({census.hibernated} hibernated)" if census.hibernated else ""
+        return [f"{counted(count, 'VM')} open{on_disk}"] if count else []
 
 
 def _counts(stage: Stage) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from envfarm.farm.farm import Census
+
 
 @dataclass(eq=False)
 class Stage:
@@ -16,7 +18,7 @@ class Stage:
 @dataclass
 class Progress:
     stages: tuple[Stage, ...] = ()
-    open_vms: Callable[[], int] = field(default=lambda: 0)
+    census: Callable[[], Census] = field(default=lambda: Census(0, 0, 0, 0, 0))
 
     @contextmanager
     def stage(self, name: str, total: int | None = None) -> Iterator[Stage]:

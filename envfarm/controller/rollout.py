@@ -26,7 +26,7 @@ async def roll_out(
             with blaming_the_engine():
                 loop = AgentLoop(policy.converse(opening_prompt(task, limits, seed)), vm, limits)
             await loop.run()
-            outcome = await _outcome(loop, task)
+            outcome = await _outcome(loop)
     # Faults that the policy caused are dealt with inside, so these came before it acted.
     except (FarmError, PolicyError, GuestError, OSError) as error:
         outcome = {"status": Status.ERROR, "error": str(error)}
@@ -45,10 +45,10 @@ async def roll_out(
     )
 
 
-async def _outcome(loop: AgentLoop, task: Task) -> dict[str, Any]:
+async def _outcome(loop: AgentLoop) -> dict[str, Any]:
     stop = loop.stop
     try:
-        result: dict[str, Any] = {"submission": await collect_changes(loop.vm, task.workspace)}
+        result: dict[str, Any] = {"submission": await collect_changes(loop.vm)}
     except GuestError as error:
         stop, result = Stop.GUEST_LOST, {"forfeit": str(error)}
     except OSError as error:

@@ -77,16 +77,19 @@ class _Run:
 
     async def _open_farm(self) -> None:
         farm = self._plan.farm
-        images = sorted({task.image for task in self._plan.tasks + self._plan.heldout})
+        tasks = self._plan.tasks + self._plan.heldout
         with self._progress.stage("preparing the VM snapshot"):
             async with task_group() as beside:
                 # On a first run, this builds while the farm fetches its kernel and probes KVM.
-                beside.create_task(get_image(images[0]))
+                beside.create_task(get_image(tasks[0].image))
                 await self._stack.enter_async_context(farm)
-            self._progress.open_vms = lambda: farm.open_vms
+            self._progress.census = farm.census
             self._writer.note(backend=farm.description)
-            for image in images:
-                await farm.snapshot(image)
+            # A machine that cannot boot ends the run. A set-up that fails costs only its task.
+            for task in {task.image: task for task in tasks}.values():
+                await farm.snapshot(
+                    task.model_copy(update={"workspace": {}, "setup": [], "services": []})
+                )
 
     async def _open_models(self, policy: Policy) -> tuple[Policy, Learner | None]:
         learner = self._make_learner(policy)

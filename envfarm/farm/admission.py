@@ -1,72 +1,174 @@
-"""Shares the host's memory and CPUs among VMs. Waiters are served in order."""
+"""Decides which VMs are in memory. It does no I/O, and no step grows with the number of VMs.
+
+Room is made by dropping spare clones, then by hibernating the VMs that have been parked longest.
+Waiters cannot deadlock: if that frees nothing, one that has run out of patience hibernates a VM
+that is running between calls, or else goes over the budget.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import time
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Protocol
 
-VM_FLOOR_MIB = 160
-"""What a VM is charged until it outgrows it. A clone that has run pytest holds about this much."""
+from envfarm.errors import FarmError
+
+FIRST_FORECAST_MIB = 160
+"""A clone that has run pytest holds about this much."""
+URGENT_PATIENCE_SECONDS = 5.0
+SILENCE_SECONDS = 60.0
+_LEAST_PARKED_SECONDS = 0.2
+_FORECAST_DECAY = 0.95
 
 
-class MemoryCharge:
-    def __init__(self, budget: "MemoryBudget") -> None:
-        self._budget = budget
-        self.mib = VM_FLOOR_MIB
+class State(Enum):
+    STARTING = auto()
+    WORKING = auto()
+    """In a call, or queued for one."""
+    PINNED = auto()
+    """Unable to leave memory: it has an open connection, or its backend cannot hibernate."""
+    RUNNING = auto()
+    """Between calls, but with something to do."""
+    PARKED = auto()
+    SPARE = auto()
+    LEAVING = auto()
+    HIBERNATED = auto()
 
-    def grow_to(self, mib: int) -> None:
-        self._budget.charged_mib += max(0, mib - self.mib)
-        self.mib = max(mib, self.mib)
+
+# Calls have deadlines, so a working VM will come to rest.
+_FREEABLE = tuple(set(State) - {State.PINNED, State.HIBERNATED})
+
+
+class Tenant(Protocol):
+    def evict(self) -> None:
+        """Starts to free its memory. It reports a new state when it has, or has failed to."""
+
+
+class Forecast:
+    """The most memory that clones of one snapshot have lately been seen to use."""
+
+    def __init__(self) -> None:
+        self.mib = FIRST_FORECAST_MIB
+
+    def observe(self, mib: int) -> None:
+        self.mib = max(self.mib, mib)
+
+    def age(self) -> None:
+        self.mib = int(self.mib * _FORECAST_DECAY)
+
+
+@dataclass(frozen=True)
+class _Waiter:
+    tenant: Tenant
+    mib: int
+    is_urgent: bool
+    since: float
+    admitted: asyncio.Future[None]
 
 
 class MemoryBudget:
-    """Holds new VMs back while the open ones are charged the whole budget."""
-
-    def __init__(self, mib: int) -> None:
-        assert mib >= VM_FLOOR_MIB
+    def __init__(self, mib: int, at_once: int) -> None:
+        """`at_once` bounds the VMs that are starting, and those that are leaving."""
         self.mib = mib
         self.charged_mib = 0
-        self._line = asyncio.Lock()
-        self._freed = asyncio.Event()
+        self._at_once = at_once
+        self._tenants: dict[Tenant, tuple[State, int]] = {}
+        self._since: dict[State, OrderedDict[Tenant, float]] = {s: OrderedDict() for s in State}
+        self._urgent: deque[_Waiter] = deque()
+        self._ordinary: deque[_Waiter] = deque()
+        self._last_work = time.monotonic()
+        self._timer: asyncio.TimerHandle | None = None
 
-    @asynccontextmanager
-    async def admit(self) -> AsyncIterator[MemoryCharge]:
-        async with self._line:
-            while self.charged_mib + VM_FLOOR_MIB > self.mib:
-                self._freed.clear()
-                await self._freed.wait()
-            self.charged_mib += VM_FLOOR_MIB
-        charge = MemoryCharge(self)
-        try:
-            yield charge
-        finally:
-            self.charged_mib -= charge.mib
-            self._freed.set()
+    def count(self, *states: State) -> int:
+        return sum(len(self._since[state]) for state in states)
 
+    def has_room(self, mib: int) -> bool:
+        return not self._first_waiter() and self.charged_mib + mib <= self.mib
 
-class CpuClaim:
-    """One VM's hold on a CPU slot. A VM has one CPU, so its overlapping calls share the slot."""
+    async def admit(self, tenant: Tenant, mib: int, is_urgent: bool) -> None:
+        """Waits until the tenant is `STARTING`. An urgent one holds up others, so it goes first."""
+        admitted = asyncio.get_running_loop().create_future()
+        line = self._urgent if is_urgent else self._ordinary
+        line.append(_Waiter(tenant, mib, is_urgent, time.monotonic(), admitted))
+        self._rebalance()
+        await admitted
 
-    def __init__(self, slots: asyncio.Semaphore) -> None:
-        self._slots = slots
-        self._acquiring = asyncio.Lock()
-        self._held = False
-        self._calls = 0
+    def report(self, tenant: Tenant, state: State, mib: int) -> None:
+        self._record(tenant, state, mib)
+        self._rebalance()
 
-    @asynccontextmanager
-    async def working(self) -> AsyncIterator[None]:
-        self._calls += 1
-        try:
-            async with self._acquiring:
-                if not self._held:
-                    await self._slots.acquire()
-                    self._held = True
-            yield
-        finally:
-            self._calls -= 1
-            if not self._calls:
-                self.give_up()
+    def release(self, tenant: Tenant) -> None:
+        self._record(tenant, None, 0)
+        self._rebalance()
 
-    def give_up(self) -> None:
-        if self._held:
-            self._held = False
-            self._slots.release()
+    def refuse_waiter(self, error: FarmError) -> None:
+        """Room could not be made, and waiting longer would only hide the cause."""
+        if waiter := self._first_waiter():
+            waiter.admitted.set_exception(error)
+
+    def _record(self, tenant: Tenant, state: State | None, mib: int) -> None:
+        old_state, old_mib = self._tenants.pop(tenant, (None, 0))
+        self.charged_mib += mib - old_mib
+        if old_state and old_state is not state:
+            del self._since[old_state][tenant]
+        if state:
+            self._tenants[tenant] = state, mib
+            self._since[state].setdefault(tenant, time.monotonic())
+        if State.WORKING in (state, old_state):
+            self._last_work = time.monotonic()
+
+    def _first_waiter(self) -> _Waiter | None:
+        for line in (self._urgent, self._ordinary):
+            while line and line[0].admitted.done():
+                line.popleft()
+            if line:
+                return line[0]
+        return None
+
+    def _rebalance(self) -> None:
+        waiter = self._admit_those_that_fit()
+        while self._shortfall(waiter) > 0 and (victim := self._victim(waiter)):
+            self._record(victim, State.LEAVING, self._tenants[victim][1])
+            victim.evict()
+        if self._shortfall(waiter) > 0 and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(_LEAST_PARKED_SECONDS, self._retry)
+
+    def _retry(self) -> None:
+        self._timer = None
+        self._rebalance()
+
+    def _admit_those_that_fit(self) -> _Waiter | None:
+        """Returns the waiter that needs room, if one does."""
+        while (waiter := self._first_waiter()) and self.count(State.STARTING) < self._at_once:
+            is_stuck = self._is_impatient(waiter) and not self.count(*_FREEABLE)
+            if self.charged_mib and self.charged_mib + waiter.mib > self.mib and not is_stuck:
+                return waiter
+            self._record(waiter.tenant, State.STARTING, waiter.mib)
+            waiter.admitted.set_result(None)
+        return None
+
+    def _shortfall(self, waiter: _Waiter | None) -> int:
+        if not waiter and len(self._tenants) - self.count(State.HIBERNATED, State.LEAVING) < 2:
+            # A lone VM that is over the budget would only come back as large.
+            return 0
+        leaving = sum(self._tenants[tenant][1] for tenant in self._since[State.LEAVING])
+        return self.charged_mib - leaving + (waiter.mib if waiter else 0) - self.mib
+
+    def _victim(self, waiter: _Waiter | None) -> Tenant | None:
+        if self.count(State.LEAVING) >= self._at_once:
+            return None
+        if self.count(State.SPARE):
+            return next(iter(self._since[State.SPARE]))
+        is_last_resort = waiter and not self.count(State.PARKED) and self._is_impatient(waiter)
+        for tenant, since in self._since[State.RUNNING if is_last_resort else State.PARKED].items():
+            # One that is between two quick calls would come straight back.
+            return tenant if time.monotonic() - since >= _LEAST_PARKED_SECONDS else None
+        return None
+
+    def _is_impatient(self, waiter: _Waiter) -> bool:
+        now = time.monotonic()
+        if waiter.is_urgent:
+            return now - waiter.since > URGENT_PATIENCE_SECONDS
+        is_silent = now - max(waiter.since, self._last_work) > SILENCE_SECONDS
+        return is_silent and not self.count(State.WORKING)

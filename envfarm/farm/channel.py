@@ -1,44 +1,87 @@
-"""Matches an agent's replies to calls. Anything unexpected from the guest breaks the channel."""
+"""Matches an agent's replies to calls. Anything unexpected from the guest breaks the channel.
+
+Calls outlast the connection that they were sent on, so a guest can be saved while they wait.
+"""
 
 import asyncio
 import itertools
+import socket
+from collections.abc import Callable
 
 from envfarm.guest import protocol
 from envfarm.guest.protocol import Header, Reply
 
+Pending = asyncio.Future[Reply | None]
+"""None if the channel broke first."""
+
 
 class Channel:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader = reader
-        self._writer = writer
+    def __init__(self, on_reply: Callable[[Header], None] = lambda header: None) -> None:
+        self.broken = ""
+        """What the guest did."""
+        self.may_drop = False
+        """While this is set, losing the connection does not break the channel."""
+        self._on_reply = on_reply
         self._ids = itertools.count(1)
-        self._pending: dict[int, asyncio.Future[Reply]] = {}
-        self.broken = asyncio.create_task(self._receive())
-        """Ends with a description of what the guest did."""
+        self._pending: dict[int, Pending] = {}
+        self._transport: asyncio.Transport | None = None
 
-    def send(self, header: Header, payload: bytes = b"") -> tuple[int, asyncio.Future[Reply]]:
-        """The reply never comes if the channel breaks, so wait for `broken` too."""
-        call_id = next(self._ids)
-        frame = protocol.encode(call_id, header, payload)
-        self._pending[call_id] = asyncio.get_running_loop().create_future()
-        if not self._writer.is_closing():
-            self._writer.write(frame)
-        return call_id, self._pending[call_id]
+    async def attach(self, connection: socket.socket) -> None:
+        self.detach()
+        loop = asyncio.get_running_loop()
+        self._transport, _ = await loop.create_connection(lambda: _Receiver(self), sock=connection)
 
-    async def _receive(self) -> str:
+    def detach(self) -> None:
+        if transport := self._transport:
+            self._transport = None
+            transport.set_protocol(asyncio.Protocol())
+            transport.abort()
+
+    def send(self, header: Header, payload: bytes = b"") -> tuple[int, Pending]:
+        frame = protocol.encode(call_id := next(self._ids) % 2**32, header, payload)
+        reply: Pending = asyncio.get_running_loop().create_future()
+        if self._transport and not self.broken and not self._transport.is_closing():
+            self._pending[call_id] = reply
+            self._transport.write(frame)
+        else:
+            self.fail("closed its channel")
+            reply.set_result(None)
+        return call_id, reply
+
+    def fail(self, symptom: str) -> None:
+        self.broken = self.broken or symptom
+        self.detach()
+        while self._pending:
+            self._pending.popitem()[1].set_result(None)
+
+    def take_replies(self, received: bytearray) -> None:
+        """Removes each whole frame from the front."""
+        while len(received) >= (start := protocol.PREFIX.size):
+            call_id, header_size, payload_size = protocol.decode_prefix(bytes(received[:start]))
+            if call_id not in self._pending:
+                raise ValueError("it answers no call")
+            if len(received) < (end := start + header_size + payload_size):
+                return
+            header = protocol.decode_header(bytes(received[start : start + header_size]))
+            self._pending.pop(call_id).set_result(
+                (header, bytes(received[end - payload_size : end]))
+            )
+            del received[:end]
+            self._on_reply(header)
+
+
+class _Receiver(asyncio.Protocol):
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._received = bytearray()
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
         try:
-            while True:
-                await self._receive_reply()
-        except (asyncio.IncompleteReadError, OSError):
-            return "closed its channel"
+            self._channel.take_replies(self._received)
         except ValueError as error:
-            return f"sent a malformed frame: {error}"
+            self._channel.fail(f"sent a malformed frame: {error}")
 
-    async def _receive_reply(self) -> None:
-        prefix = await self._reader.readexactly(protocol.PREFIX.size)
-        call_id, header_size, payload_size = protocol.decode_prefix(prefix)
-        if call_id not in self._pending:
-            raise ValueError("it answers no call")
-        header = protocol.decode_header(await self._reader.readexactly(header_size))
-        payload = await self._reader.readexactly(payload_size)
-        self._pending.pop(call_id).set_result((header, payload))
+    def connection_lost(self, error: Exception | None) -> None:
+        if not self._channel.may_drop:
+            self._channel.fail("closed its channel")

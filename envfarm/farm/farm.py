@@ -1,38 +1,48 @@
-"""The farm: the one owner of every VM in this process."""
+"""The farm's public face."""
 
-import asyncio
 import logging
 import os
-import resource
-from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import replace
-from functools import partial
-from typing import Self
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import NamedTuple, Self
 
 import psutil
 
-from envfarm import plugins
+from envfarm import scratch
 from envfarm.config import FarmConfig
-from envfarm.errors import FarmError, GuestError, InputError
+from envfarm.errors import FarmError
 from envfarm.farm import host
-from envfarm.farm.admission import VM_FLOOR_MIB, CpuClaim, MemoryBudget
-from envfarm.farm.backends.protocol import Backend, Machine, MachineSpec, SavedState
-from envfarm.farm.images import get_image
-from envfarm.farm.link import Link
-from envfarm.farm.runtime import Runtime, get_runtime
-from envfarm.farm.snapshot import Snapshot, cached_snapshot
+from envfarm.farm.admission import FIRST_FORECAST_MIB, MemoryBudget, State
+from envfarm.farm.backends.choice import check_backend, open_backend
+from envfarm.farm.backends.protocol import Backend
+from envfarm.farm.catalog import Catalog
+from envfarm.farm.cpu_slots import CpuSlots
+from envfarm.farm.fleet import Fleet
+from envfarm.farm.runtime import get_runtime
+from envfarm.farm.snapshot import Snapshot
 from envfarm.farm.stopwatch import waiting_on_farm
-from envfarm.farm.trees import put_tree
-from envfarm.farm.vm import VM, start_standby
-from envfarm.files import Tree
-from envfarm.inputs import suggest, validate
-from envfarm.task import WORKSPACE, Task
+from envfarm.farm.vm import VM
+from envfarm.inputs import validate
+from envfarm.task import Task
 
 _log = logging.getLogger(__name__)
 
-_BOOT_SECONDS = 180
+_DEFAULTS = FarmConfig()
+
+
+class Census(NamedTuple):
+    running: int
+    parked: int
+    hibernated: int
+    spare: int
+    memory_mib: int
+    """What they are charged against the budget."""
+
+
+class _Parts(NamedTuple):
+    backend: Backend
+    fleet: Fleet
+    catalog: Catalog
 
 
 class Farm:
@@ -47,129 +57,79 @@ class Farm:
         *,
         memory_mib: int | None = None,
         cpu_slots: int | None = None,
-        vm_memory_mib: int = FarmConfig().vm_memory_mib,
+        warm: int = _DEFAULTS.warm,
+        vm_memory_mib: int = _DEFAULTS.vm_memory_mib,
+        vm_disk_mib: int = _DEFAULTS.vm_disk_mib,
     ) -> None:
-        sizes = {"memory_mib": memory_mib, "cpu_slots": cpu_slots, "vm_memory_mib": vm_memory_mib}
-        validate(FarmConfig, sizes, "farm")
-        if memory_mib and memory_mib < VM_FLOOR_MIB:
-            raise InputError(f"farm.memory_mib: one VM needs at least {VM_FLOOR_MIB}")
-        name = "qemu" if backend == "auto" else backend
-        if name not in (known := plugins.registered("backends")):
-            raise InputError(f"unknown backend '{name}'{suggest(name, ['auto', *known])}")
-        self._backend: Backend = plugins.load("backends", "backend", name)()
+        sizes = {"memory_mib": memory_mib, "cpu_slots": cpu_slots, "warm": warm}
+        sizes |= {"vm_memory_mib": vm_memory_mib, "vm_disk_mib": vm_disk_mib}
+        self._config = validate(FarmConfig, {"backend": backend, **sizes}, "farm")
+        check_backend(backend)
         available_mib = psutil.virtual_memory().available >> 20
-        self._memory = MemoryBudget(memory_mib or max(VM_FLOOR_MIB, available_mib * 3 // 4))
-        self._cpu_slots = asyncio.Semaphore(cpu_slots or len(os.sched_getaffinity(0)))
-        self._vm_memory_mib = vm_memory_mib
-        self._runtime: Runtime | None = None
-        self._snapshots: dict[tuple[str, ...], Snapshot] = {}
-        self._building: dict[tuple[str, ...], asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._links: set[Link] = set()
+        self._slots = CpuSlots(cpu_slots or len(os.sched_getaffinity(0)))
+        self._budget = MemoryBudget(
+            memory_mib or max(FIRST_FORECAST_MIB, available_mib * 3 // 4), self._slots.count + 1
+        )
+        self._parts: _Parts | None = None
 
     async def __aenter__(self) -> Self:
         host.check_platform()
         host.require("setpriv")
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        host.raise_soft_limits()
+        scratch.sweep()
         runtime = await get_runtime()
-        await self._backend.prepare(runtime)
-        self._runtime = runtime
+        backend = await open_backend(self._config.backend, runtime)
+        fleet = Fleet(backend, self._budget, self._slots, self._config.warm)
+        self._parts = _Parts(backend, fleet, Catalog(fleet, backend, runtime))
         _log.info("backend: %s", self.description)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._runtime = None
-        await asyncio.gather(*(link.close() for link in self._links))
+        parts, self._parts = self._open, None
+        try:
+            await parts.catalog.close()
+        finally:
+            await parts.fleet.close()
 
     @property
     def description(self) -> str:
         """The backend that was chosen, in words."""
-        return self._backend.description
+        return self._open.backend.description
 
-    @property
-    def open_vms(self) -> int:
-        return len(self._links)
+    def census(self) -> Census:
+        """How many VMs are in each state."""
+        resting = (State.PARKED, State.HIBERNATED, State.SPARE)
+        running = self._budget.count(*(state for state in State if state not in resting))
+        parked, hibernated, spare = map(self._budget.count, resting)
+        return Census(running, parked, hibernated, spare, self._budget.charged_mib)
 
     async def snapshot(self, source: str | Task, *, standby: Sequence[str] = ()) -> Snapshot:
-        """The snapshot of a booted image, or of a task with its workspace in place. Cached.
+        """The snapshot of a booted image, or of a task that is set up and has its services running.
 
         `standby` is a program to start before the snapshot. It loads what it needs and sends
         itself SIGSTOP; in each clone, `VM.resume` then runs the rest of it.
         """
-        if isinstance(source, Task):
-            snapshot = await self.snapshot(source.image, standby=standby)
-            return replace(snapshot, workspace=source.workspace)
-        name = (source, *standby)
+        catalog, memory, disk = (
+            self._open.catalog,
+            self._config.vm_memory_mib,
+            self._config.vm_disk_mib,
+        )
         with waiting_on_farm():
-            async with self._building[name]:
-                if name not in self._snapshots:
-                    self._snapshots[name] = await (
-                        self._with_standby(source, standby) if standby else self._booted(source)
-                    )
-        return self._snapshots[name]
+            if isinstance(source, Task):
+                sizes = (source.cpus, source.memory_mib or memory, source.disk_mib or disk)
+                snapshot = await catalog.of_task(
+                    await catalog.of_image(source.image, *sizes), source
+                )
+            else:
+                snapshot = await catalog.of_image(source, 1, memory, disk)
+            return await catalog.with_standby(snapshot, standby) if standby else snapshot
 
-    @asynccontextmanager
-    async def restore(self, snapshot: Snapshot) -> AsyncIterator[VM]:
+    def restore(self, snapshot: Snapshot) -> AbstractAsyncContextManager[VM]:
         """A copy-on-write clone with a fresh clock and random state. Waits for room to run it."""
-        start = partial(self._backend.restore, snapshot.spec, snapshot.state)
-        async with self._open(start, snapshot.spec, snapshot.workspace) as vm:
-            yield vm
+        return self._open.fleet.restore(snapshot)
 
-    async def _booted(self, name: str) -> Snapshot:
-        runtime, image = self._require_open(), await get_image(name)
-        spec = MachineSpec(runtime, image.disk, self._vm_memory_mib)
-
-        async def build(state: SavedState) -> None:
-            _log.info("booting the %s image for its snapshot (once)", name)
-            async with self._open(partial(self._backend.boot, spec), spec, {}) as vm:
-                await put_tree(vm, WORKSPACE, {})
-                for command in image.recipe.warm:
-                    await vm.exec(command, timeout=_BOOT_SECONDS)
-                await vm.link.save(state)
-
-        parts = (self._backend.fingerprint, runtime.digest, image.digest, image.recipe.warm)
-        return await cached_snapshot(spec, parts, build)
-
-    async def _with_standby(self, name: str, argv: Sequence[str]) -> Snapshot:
-        base = await self.snapshot(name)
-
-        async def build(state: SavedState) -> None:
-            _log.info("saving a %s snapshot with a grader's program loaded (once)", name)
-            async with self.restore(base) as vm:
-                await start_standby(vm, argv, _BOOT_SECONDS)
-                await vm.link.save(state)
-
-        return await cached_snapshot(base.spec, (base.state.memory.parent.name, *argv), build)
-
-    @asynccontextmanager
-    async def _open(
-        self, start: Callable[[], Awaitable[Machine]], spec: MachineSpec, workspace: Tree
-    ) -> AsyncIterator[VM]:
-        cpu = CpuClaim(self._cpu_slots)
-        async with AsyncExitStack() as stack:
-            try:
-                with waiting_on_farm():
-                    memory = await stack.enter_async_context(self._memory.admit())
-                    async with cpu.working():
-                        self._require_open()
-                        link = Link(await start(), cpu, memory)
-                        self._links.add(link)
-                        stack.push_async_callback(self._close, link)
-                        await link.wake(_BOOT_SECONDS)
-                        vm = VM(link, spec)
-                        if workspace:
-                            await put_tree(vm, WORKSPACE, workspace)
-            except (GuestError, OSError) as error:
-                # No untrusted code has run yet, so whatever went wrong is the farm's fault.
-                raise FarmError(f"cannot start a VM: {error}") from error
-            yield vm
-
-    async def _close(self, link: Link) -> None:
-        self._links.discard(link)
-        with waiting_on_farm():
-            await link.close()
-
-    def _require_open(self) -> Runtime:
-        if self._runtime is None:
+    @property
+    def _open(self) -> _Parts:
+        if self._parts is None:
             raise FarmError("the farm is not open; use it in `async with`")
-        return self._runtime
+        return self._parts

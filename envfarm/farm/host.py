@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-import platform
+import resource
 import shutil
 import signal
 import tempfile
@@ -11,27 +11,47 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from envfarm.errors import FarmError
+from envfarm.farm.architecture import architecture
 from envfarm.processes import tethered
 
 PACKAGES = {
-    "qemu-system-x86_64": "qemu-system-x86",
+    "qemu-img": "qemu-utils",
+    "mke2fs": "e2fsprogs",
     "mmdebstrap": "mmdebstrap",
     "mksquashfs": "squashfs-tools",
     "setpriv": "util-linux",
     "fallocate": "util-linux",
 }
-"""Each program that the farm needs, and the Debian package that has it."""
+"""Each program that the farm needs besides a VMM, and the Debian package that has it."""
+
+_LEAST_FREE_BYTES = 4 << 20
 
 
 def check_platform() -> None:
-    if (system := f"{platform.system()} {platform.machine()}") != "Linux x86_64":
-        raise FarmError(f"VMs need a Linux x86_64 host, and this one is {system}")
+    architecture()
 
 
-def require(program: str) -> str:
-    if path := shutil.which(program):
+def find(program: str) -> str | None:
+    return shutil.which(program) or shutil.which(program, path="/usr/sbin:/sbin")
+
+
+def require(program: str, package: str = "") -> str:
+    if path := find(program):
         return path
-    raise FarmError(f"{program} is not installed; it is in the package {PACKAGES[program]}")
+    package = package or PACKAGES[program]
+    raise FarmError(f"{program} is not installed; it is in the package {package}")
+
+
+def raise_soft_limits() -> None:
+    for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC):
+        _, hard = resource.getrlimit(limit)
+        resource.setrlimit(limit, (hard, hard))
+
+
+def require_disk_space(folder: Path, size: int = _LEAST_FREE_BYTES) -> None:
+    disk = os.statvfs(folder)
+    if (disk.f_bavail if os.geteuid() else disk.f_bfree) * disk.f_frsize < size:
+        raise FarmError(f"the host's disk is full, at {folder}")
 
 
 async def run(

@@ -12,19 +12,18 @@ from pathlib import Path
 
 from envfarm import cache
 from envfarm.farm import host
+from envfarm.farm.architecture import architecture
 from envfarm.farm.images import file_digest
 
 _log = logging.getLogger(__name__)
 
 _SUITE = "bookworm"
 _PYTHON = "python3.11"
-_PACKAGES = f"linux-image-cloud-amd64,{_PYTHON}"
-_LOADER = "lib64/ld-linux-x86-64.so.2"
-_LIBRARY_FOLDER = "lib/x86_64-linux-gnu"
 # In the order that they depend on each other.
 _MODULES = (
     *("virtio_ring", "virtio", "virtio_mmio", "virtio_blk", "virtio_console"),
-    *("squashfs", "overlay"),
+    *("vsock", "vmw_vsock_virtio_transport_common", "vmw_vsock_virtio_transport"),
+    *("squashfs", "overlay", "tun"),
 )
 _LIBRARIES = ("libc.so.6", "libm.so.6", "libz.so.1", "libexpat.so.1", "libffi.so.8")
 _PYTHON_PATTERNS = (
@@ -34,29 +33,52 @@ _PYTHON_PATTERNS = (
     f"usr/lib/{_PYTHON}/lib-dynload/_json.*",
 )
 _INIT = f"#!/usr/bin/{_PYTHON} -S\nfrom envfarm.guest.boot import main\nmain()\n"
+_KERNEL_ARGUMENTS = (
+    # The VM is the only boundary, so defences between processes inside it buy nothing.
+    "quiet panic=-1 mitigations=off init_on_alloc=0 transparent_hugepage=never cryptomgr.notests"
+    # To a parked guest, the host looks like a stalled CPU.
+    " nowatchdog rcupdate.rcu_cpu_stall_suppress=1"
+    # At fixed addresses, a program that runs again reuses its translated code.
+    " norandmaps"
+)
 
 
 @dataclass(frozen=True)
 class Runtime:
     kernel: Path
     initramfs: Path
+    root: Path
+    """The initramfs as a folder."""
     digest: str
+    entries: tuple[cache.Entry, ...]
+
+    @property
+    def python(self) -> str:
+        return f"/usr/bin/{_PYTHON}"
+
+    @property
+    def kernel_arguments(self) -> str:
+        return f"console={architecture().console} {_KERNEL_ARGUMENTS}"
 
 
 async def get_runtime() -> Runtime:
-    base_key = cache.key(_SUITE, _PACKAGES, _MODULES, _LIBRARIES, _PYTHON_PATTERNS)
-    base = await cache.entry("kernels", base_key, _fetch_base)
+    parts = (_SUITE, architecture().kernel_package, _MODULES, _LIBRARIES, _PYTHON_PATTERNS)
+    kernel = await cache.entry("kernels", cache.key(*parts), _fetch_base)
+    base = kernel.path
     sources = sorted((Path(__file__).parents[1] / "guest").glob("*.py"))
     digest = cache.key((base / "sha256").read_text(), _INIT, [p.read_bytes() for p in sources])
-    folder = await cache.entry("agents", digest, lambda folder: _pack(base, sources, folder))
-    return Runtime(base / "vmlinuz", folder / "initramfs", digest)
+    agent = await cache.entry("agents", digest, lambda folder: _pack(base, sources, folder))
+    initramfs, root = agent.path / "initramfs", agent.path / "root"
+    return Runtime(base / "vmlinuz", initramfs, root, digest, (kernel, agent))
 
 
 async def _fetch_base(folder: Path) -> None:
     _log.info("fetching the guest kernel from Debian (once)")
     archive = folder / "packages.tar"
-    argv = [host.require("mmdebstrap"), "--variant=extract", f"--include={_PACKAGES}", _SUITE]
-    await host.run(argv, stdout=archive)
+    include = f"--include={architecture().kernel_package},{_PYTHON}"
+    await host.run(
+        [host.require("mmdebstrap"), "--variant=extract", include, _SUITE], stdout=archive
+    )
     await asyncio.to_thread(_unpack, archive, folder)
     (folder / "sha256").write_text(await asyncio.to_thread(file_digest, archive))
     archive.unlink()
@@ -74,14 +96,15 @@ def _unpack(archive: Path, folder: Path) -> None:
 
 def _destination(path: str) -> str | None:
     name = path.rpartition("/")[2]
+    loader, libraries = architecture().loader, architecture().library_folder
     if name.startswith("vmlinuz-"):
         return "vmlinuz"
     if name.endswith(".ko") and name.removesuffix(".ko") in _MODULES:
         return f"root/modules/{_MODULES.index(name.removesuffix('.ko')):02}-{name}"
     if name in _LIBRARIES:
-        return f"root/{_LIBRARY_FOLDER}/{name}"
-    if path == f"{_LIBRARY_FOLDER}/{Path(_LOADER).name}":
-        return f"root/{_LOADER}"
+        return f"root/{libraries}/{name}"
+    if path == f"{libraries}/{Path(loader).name}":
+        return f"root/{loader}"
     is_python = any(fnmatch(path, pattern) for pattern in _PYTHON_PATTERNS)
     # The agent has no use for the site hook or build data, which are links into other packages.
     return f"root/{path}" if is_python and not name.startswith(("sitec", "_sysconfig")) else None
@@ -95,19 +118,27 @@ async def _pack(base: Path, sources: list[Path], folder: Path) -> None:
     for source in sources:
         shutil.copy(source, package)
     (root / "init").write_text(_INIT)
-    # Importing the agent once, here, writes bytecode for just the modules that it uses.
-    loader = [str(root / _LOADER), "--library-path", str(root / _LIBRARY_FOLDER)]
-    python = ["env", "-i", f"PYTHONHOME={root}/usr", *loader, f"{root}/usr/bin/{_PYTHON}"]
-    await host.run([*python, "-SPc", "import envfarm.guest.boot"])
+    # Python wants a hash seed before the kernel has any entropy, and before /dev is mounted.
+    (root / "dev").mkdir()
+    (root / "dev/urandom").write_bytes(bytes(64))
+    await _compile_what_is_used(root, [f"envfarm.guest.{source.stem}" for source in sources])
     (folder / "initramfs").write_bytes(b"".join(_cpio(root)))
-    shutil.rmtree(root)
+
+
+async def _compile_what_is_used(root: Path, modules: list[str]) -> None:
+    """Importing the agent once writes bytecode for just the modules that it needs."""
+    loader, libraries = root / architecture().loader, root / architecture().library_folder
+    python = [loader, "--library-path", libraries, f"{root}/usr/bin/{_PYTHON}"]
+    script = f"import {', '.join(modules)}"
+    await host.run(["env", "-i", f"PYTHONHOME={root}/usr", *map(str, python), "-SPc", script])
+    for path in list(root.rglob("*.py")):
+        if not any(path.parent.glob(f"__pycache__/{path.stem}.*")):
+            path.unlink()
 
 
 def _cpio(root: Path) -> Iterator[bytes]:
-    """The tree as a `newc` archive. Modules that the agent never imported are left out."""
+    """The tree as a `newc` archive."""
     for path in sorted(root.rglob("*")):
-        if path.suffix == ".py" and not any(path.parent.glob(f"__pycache__/{path.stem}.*")):
-            continue
         kind, data = (stat.S_IFDIR, b"") if path.is_dir() else (stat.S_IFREG, path.read_bytes())
         # Bytecode is only used if its source keeps the same modification time.
         yield _cpio_record(str(path.relative_to(root)), kind, int(path.stat().st_mtime), data)

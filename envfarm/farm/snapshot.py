@@ -1,49 +1,46 @@
 """Snapshots: saved machines that clones are restored from."""
 
-import os
-import tempfile
-import weakref
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import TYPE_CHECKING
 
-from envfarm import cache
-from envfarm.errors import FarmError, GuestError
-from envfarm.farm.backends.protocol import MachineSpec, SavedState
+from envfarm.cache import Entry
+from envfarm.farm.admission import Forecast
+from envfarm.farm.backends.protocol import MachineSpec
 from envfarm.files import Tree
-from envfarm.paths import home
+from envfarm.scratch import Scratch
+
+if TYPE_CHECKING:
+    from envfarm.farm.vm import VM
+
+Step = Callable[["VM"], Awaitable[None]]
+
+
+@dataclass(frozen=True, eq=False)
+class Saved:
+    """A backend's files. They last as long as this object."""
+
+    spec: MachineSpec
+    folder: Entry | Scratch
+    origin: str
+    """The fingerprint of the backend that can restore them."""
+    relaunch: tuple[Step, ...] = ()
+    """Starts the processes again, in each clone, where a backend saves only files."""
+    forecast: Forecast = field(default_factory=Forecast)
+
+    def is_intact(self) -> bool:
+        entries = (self.folder, self.spec.image.entry)
+        return all(entry.is_intact() for entry in entries if isinstance(entry, Entry))
 
 
 @dataclass(frozen=True)
 class Snapshot:
     """Pass it to `Farm.restore`. Its fields are not public."""
 
-    spec: MachineSpec
-    state: SavedState
+    saved: Saved
     workspace: Tree = field(default_factory=dict, repr=False)
-    """Written after each restore, so that all the tasks of an image share its memory."""
-
-
-async def cached_snapshot(
-    spec: MachineSpec, identity: object, build: Callable[[SavedState], Awaitable[None]]
-) -> Snapshot:
-    def state_in(folder: Path) -> SavedState:
-        return SavedState(folder / "memory", folder / "devices")
-
-    async def fill(folder: Path) -> None:
-        try:
-            await build(state_in(folder))
-        except GuestError as error:
-            raise FarmError(f"cannot make a snapshot: {error}") from error
-
-    folder = await cache.entry("snapshots", cache.key(identity, spec.memory_mib), fill)
-    return Snapshot(spec, state_in(folder))
-
-
-def scratch_snapshot(spec: MachineSpec) -> Snapshot:
-    """An empty snapshot in nameless files, which vanish with this object or this process."""
-    files = [tempfile.TemporaryFile(dir=home()) for _ in range(2)]  # noqa: SIM115
-    state = SavedState(*(Path(f"/proc/{os.getpid()}/fd/{file.fileno()}") for file in files))
-    for file in files:
-        weakref.finalize(state, file.close)
-    return Snapshot(spec, state)
+    """Written after each restore, so that many tasks can share one image's memory."""
+    is_watched: bool = False
+    """Whether the workspace was marked before the save, so that clones need not scan it."""
+    park: bool = True
+    egress: tuple[str, ...] = ()

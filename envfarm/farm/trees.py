@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from envfarm.farm.link import parse
+from envfarm.farm.line import parse
 from envfarm.farm.vm import CHUNK_BYTES, VM
 from envfarm.files import Changes, File, RelativePath, Tree
 from envfarm.guest.trees import Entry
@@ -15,6 +15,7 @@ from envfarm.task import WORKSPACE
 MAX_CHANGED_FILES = 20_000
 MAX_CHANGED_BYTES = 64 << 20
 _BATCH_ENTRIES = 500
+_SCAN_SECONDS = 600
 
 _Kind = Literal["file", "symlink", "directory", "large", "deleted"]
 
@@ -52,17 +53,22 @@ def _pieces(tree: Mapping[str, File | None]) -> Iterator[tuple[Entry, bytes]]:
 
 
 async def watch_workspace(vm: VM) -> None:
-    await vm.link.call("mark", root=WORKSPACE)
+    if not (vm.origin and vm.origin.is_watched):
+        await vm.link.call("mark", seconds=_SCAN_SECONDS, root=WORKSPACE)
 
 
-async def collect_changes(vm: VM, original: Tree) -> Changes:
+async def collect_changes(vm: VM) -> Changes:
     """What changed since `watch_workspace`. Raises `OSError` past the limits."""
     # A process that is still writing would make the result depend on timing.
     await vm.link.call("kill_all")
-    header, payload = await vm.link.call("changes", root=WORKSPACE, limit=MAX_CHANGED_FILES)
+    header, payload = await vm.link.call(
+        "changes", seconds=_SCAN_SECONDS, root=WORKSPACE, limit=MAX_CHANGED_FILES
+    )
     entries = parse(_Changed, header).entries
     if len(entries) > MAX_CHANGED_FILES:
         raise OSError(errno.EFBIG, f"more than {MAX_CHANGED_FILES} files changed")
+    # Set-up may have changed a file, so only those written after the restore are known.
+    original: Tree = vm.origin.workspace if vm.origin else {}
     changes: Changes = {}
     offset, room = 0, MAX_CHANGED_BYTES - len(payload)
     for path, kind, mode, size in entries:

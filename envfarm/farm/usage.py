@@ -1,8 +1,9 @@
-"""What the host's kernel says a VMM process has used."""
+"""What the host's kernel says a guest's processes have used."""
 
-import mmap
 import os
+import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -16,15 +17,15 @@ class Interval(NamedTuple):
 class LoadFreeClock:
     """Measures a VM's time in a way that a busy host does not stretch."""
 
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
-        self._threads = _scheduler_times(pid)
+    def __init__(self, pids: Callable[[], list[int]]) -> None:
+        self._pids = pids
+        self._threads = self._sample()
         self._at = time.monotonic()
 
     def lap(self, expected: float) -> Interval:
         """A lap far longer than expected means a stalled host. Of that, only work counts."""
         before, started = self._threads, self._at
-        self._threads, self._at = _scheduler_times(self._pid), time.monotonic()
+        self._threads, self._at = self._sample(), time.monotonic()
         ran = starved = 0.0
         for thread, (run_total, wait_total) in self._threads.items():
             run_before, wait_before = before.get(thread, (0.0, 0.0))
@@ -33,6 +34,9 @@ class LoadFreeClock:
         wall = self._at - started
         # The kernel books a wait when it ends, so one lap can come out negative. The sum is right.
         return Interval(min(wall - starved, max(ran, 2 * expected)), idle=ran + starved < wall / 10)
+
+    def _sample(self) -> dict[str, tuple[float, float]]:
+        return {k: v for pid in self._pids() for k, v in _scheduler_times(pid).items()}
 
 
 def _scheduler_times(pid: int) -> dict[str, tuple[float, float]]:
@@ -47,8 +51,8 @@ def _scheduler_times(pid: int) -> dict[str, tuple[float, float]]:
 
 
 def private_mib(pid: int) -> int:
-    """The memory that this process shares with no other. 0 if it is gone."""
-    with suppress(OSError), open(f"/proc/{pid}/statm", "rb", 0) as file:
-        _, resident, shared, *_ = map(int, file.read().split())
-        return (resident - shared) * mmap.PAGESIZE >> 20
+    """The memory that ending this process would free, page tables included. 0 if it is gone."""
+    with suppress(OSError), open(f"/proc/{pid}/status", "rb", 0) as file:
+        sizes = re.findall(rb"\n(?:RssAnon|VmSwap|VmPTE):\s*(\d+)", file.read())
+        return -(-sum(map(int, sizes)) // 1024)
     return 0

@@ -3,15 +3,17 @@
 import errno
 import posixpath
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic import BaseModel, Field
 
 from envfarm.errors import FarmError
 from envfarm.farm.backends.protocol import MachineSpec
-from envfarm.farm.link import Link, parse
-from envfarm.farm.snapshot import Snapshot, scratch_snapshot
+from envfarm.farm.line import parse
+from envfarm.farm.link import Link
+from envfarm.farm.snapshot import Saved, Snapshot
 from envfarm.guest.protocol import Header, Reply
+from envfarm.scratch import Scratch
 from envfarm.task import WORKSPACE
 
 CHUNK_BYTES = 1 << 20
@@ -46,9 +48,12 @@ class VM:
     and `FarmError` if the host lost it.
     """
 
-    def __init__(self, link: Link, spec: MachineSpec) -> None:
+    def __init__(self, link: Link, spec: MachineSpec, backend: str | None) -> None:
+        """`backend` is the fingerprint for its forks, and None if it cannot be forked."""
         self.link = link
+        self.origin: Snapshot | None = None
         self._spec = spec
+        self._backend = backend
 
     async def exec(
         self,
@@ -90,9 +95,18 @@ class VM:
 
     async def snapshot(self) -> Snapshot:
         """Captures memory, processes and disk. This VM goes on; restore the result to fork it."""
-        snapshot = scratch_snapshot(self._spec)
-        await self.link.save(snapshot.state)
-        return snapshot
+        if self._backend is None or self.origin is None:
+            raise FarmError("this backend cannot fork a running machine")
+        try:
+            saved = Saved(self._spec, folder := Scratch(), self._backend)
+        except OSError as error:
+            raise FarmError(f"cannot write a snapshot: {error}") from error
+        try:
+            await self.link.save(saved.folder.path, lasting=False)
+        except BaseException:
+            folder.remove()
+            raise
+        return replace(self.origin, saved=saved, workspace={})
 
 
 async def start_standby(vm: VM, argv: Sequence[str], timeout: float) -> None:

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import cached_property
 
 from pydantic import Field, StrictBool
@@ -37,7 +38,8 @@ class Attempt:
         Pass `tests=False` to keep them from the submitted code. For `standby`, see `Farm.snapshot`.
         """
         snapshot = await self._farm.snapshot(self.task, standby=standby)
-        async with self._farm.restore(snapshot) as vm:
+        egress = tuple(self.task.network.grading)
+        async with self._farm.restore(replace(snapshot, egress=egress)) as vm:
             if tests and self.task.tests:
                 await put_tree(vm, TESTS, self.task.tests)
             try:

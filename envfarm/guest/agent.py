@@ -1,33 +1,44 @@
-"""The agent's loop. One thread: file calls run in place, and commands run beside it."""
+"""Serves the host's requests. One thread: file calls run in place, and commands run beside it."""
 
-import errno
-import fcntl
 import os
-import select
-import struct
 import time
 from collections.abc import Callable
 
 from envfarm.guest import files, protocol, search, trees
+from envfarm.guest.caller import Caller, Deferred, Immediate
 from envfarm.guest.commands import Commands
+from envfarm.guest.groups import Groups
+from envfarm.guest.loop import READ, Loop
+from envfarm.guest.network import Network
+from envfarm.guest.port import Port
+from envfarm.guest.processes import Processes
 from envfarm.guest.protocol import Header, Reply
-
-_RNDADDENTROPY = 0x40085203
-_RNDRESEEDCRNG = 0x5207
+from envfarm.guest.sessions import Sessions
+from envfarm.guest.streams import Streams
 
 
 class Agent:
-    def __init__(self, channel: int, task_cgroup: int) -> None:
-        self._channel = channel
-        self._random = os.open("/dev/urandom", os.O_RDWR)
-        self._poller = select.epoll()
-        self._poller.register(channel, select.EPOLLIN)
-        self._commands = Commands(task_cgroup, self._poller, self._send)
+    """Made before the move into the task's root. With no `reseed`, the kernel is the host's."""
+
+    def __init__(self, port: Port, groups: Groups, reseed: Callable[[bytes], None] | None) -> None:
+        self._port = port
+        self._reseed = reseed
+        self._loop = Loop()
+        self._callers: set[Caller] = set()
+        self._processes = Processes(self._loop, groups)
+        commands, streams = Commands(self._loop, self._processes), Streams(self._loop)
+        sessions, network = Sessions(self._processes, streams), Network(self._loop, streams)
         watcher = trees.Watcher()
-        self._handlers: dict[str, Callable[..., Reply]] = {
+        self._stateful = (commands, sessions, network, streams)
+        self._immediate: dict[str, Immediate] = {
+            "ping": lambda: ({}, b""),
             "wake": self._wake,
-            "kill": self._commands.kill,
-            "kill_all": self._commands.kill_all,
+            "sync": self._sync,
+            "kill": commands.kill,
+            "kill_all": self._processes.kill_all,
+            "adopt": self._processes.adopt,
+            "start_service": commands.start_service,
+            "service_status": commands.service_status,
             "read": files.read,
             "write": files.write,
             "list": files.list_directory,
@@ -36,63 +47,74 @@ class Agent:
             "put": trees.put,
             "mark": watcher.mark,
             "changes": watcher.changes,
+            "shut_down": streams.shut_down,
+            "close": streams.close,
+            **sessions.immediate,
+            **network.immediate,
+        }
+        self._deferred: dict[str, Deferred] = {
+            "hold": self._hold,
+            "exec": commands.start,
+            "resume": commands.resume,
+            "receive": streams.receive,
+            "send": streams.send,
+            **sessions.deferred,
+            **network.deferred,
         }
 
     def serve(self) -> None:
-        while True:
-            # One event at a time, since handling it may close or reuse the others' descriptors.
-            [(descriptor, _)] = self._poller.poll(maxevents=1)
-            if descriptor == self._channel:
-                self._serve_request()
-            else:
-                self._commands.on_ready(descriptor)
+        self._loop.watch(self._port.descriptor, READ, self._serve_request)
+        self._loop.run()
 
     def _serve_request(self) -> None:
-        prefix = self._receive(protocol.PREFIX.size)
+        prefix = self._port.receive(protocol.PREFIX.size)
         call_id, header_size, payload_size = protocol.decode_prefix(prefix)
-        body = self._receive(header_size + payload_size)
+        body = self._port.receive(header_size + payload_size)
         header = protocol.decode_header(body[:header_size])
-        operation = header.pop("op")
         if payload_size:
             header["data"] = body[header_size:]
+        self._callers.add(caller := Caller(call_id, self._send))
         try:
-            self._dispatch(call_id, operation, header)
-        except OSError as error:
-            message = error.strerror or str(error)
-            self._send(call_id, ({"errno": error.errno or errno.EIO, "message": message}, b""))
+            self._dispatch(caller, header.pop("op"), header)
         except Exception as error:
-            message = str(error) or type(error).__name__
-            self._send(call_id, ({"errno": errno.EINVAL, "message": message[:1000]}, b""))
+            caller.fail(error)
 
-    def _dispatch(self, call_id: int, operation: str, arguments: Header) -> None:
-        if operation == "exec":
-            self._commands.start(call_id, **arguments)
-        elif operation == "resume":
-            self._commands.resume(call_id, **arguments)
-        elif operation == "hold":
-            # Stay silent until the next request, so that a snapshot holds no half-sent frame.
-            self._send(call_id, ({}, b""))
-            self._serve_request()
+    def _dispatch(self, caller: Caller, operation: str, arguments: Header) -> None:
+        if (now_ns := arguments.pop("now_ns", None)) and self._reseed:
+            time.clock_settime_ns(time.CLOCK_REALTIME, now_ns)
+        if arguments.pop("is_clone", False):
+            # Commands go on in a clone, but their replies belong to the parent's host.
+            self._callers = {caller}
+            for part in self._stateful:
+                part.forget_callers()
+        if operation in self._deferred:
+            self._deferred[operation](caller, **arguments)
         else:
-            self._send(call_id, self._handlers[operation](**arguments))
+            caller.answer(*self._immediate[operation](**arguments))
 
-    def _wake(self, now_ns: int, is_clone: bool, data: bytes) -> Reply:
-        time.clock_settime_ns(time.CLOCK_REALTIME, now_ns)
-        entropy = struct.pack("ii", 8 * len(data), len(data)) + data
-        fcntl.ioctl(self._random, _RNDADDENTROPY, entropy)
-        # Added entropy alone waits in a pool, and clones would repeat each other until then.
-        fcntl.ioctl(self._random, _RNDRESEEDCRNG)
-        if is_clone:
-            self._commands.forget_callers()
+    def _hold(self, caller: Caller) -> None:
+        """Stays silent until the next request, so that a snapshot holds no half-sent frame."""
+        caller.answer({})
+        self._loop.unwatch(self._port.descriptor)
+        self._port.outlast_snapshot()
+        self._loop.watch(self._port.descriptor, READ, self._serve_request)
+        self._serve_request()
+
+    def _wake(self, data: bytes) -> Reply:
+        if self._reseed:
+            self._reseed(data)
         return {}, b""
 
-    def _receive(self, size: int) -> bytes:
-        received = bytearray()
-        while len(received) < size:
-            received += os.read(self._channel, min(size - len(received), 1 << 16))
-        return bytes(received)
+    def _sync(self) -> Reply:
+        """Otherwise each clone would write the same dirty pages to its own disk."""
+        if self._reseed:
+            os.sync()
+        return {}, b""
 
-    def _send(self, call_id: int, reply: Reply) -> None:
-        frame = memoryview(protocol.encode(call_id, *reply))
-        while frame:
-            frame = frame[os.write(self._channel, frame) :]
+    def _send(self, caller: Caller, header: Header, payload: bytes) -> None:
+        if caller in self._callers:
+            if self._processes.is_busy():
+                header = header | {"busy": True}
+            frame = protocol.encode(caller.id, header, payload)
+            self._callers.remove(caller)
+            self._port.send(frame)

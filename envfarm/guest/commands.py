@@ -1,24 +1,16 @@
-"""Runs commands, each in its own cgroup, so that a timeout ends all that it started."""
+"""Runs commands to their end, and keeps a bounded part of their output."""
 
 import fcntl
-import itertools
 import os
-import select
 import signal
-from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from functools import partial
 
+from envfarm.guest.caller import Caller
+from envfarm.guest.files import open_regular
+from envfarm.guest.loop import READ, Loop
+from envfarm.guest.processes import Process, Processes, Program
 from envfarm.guest.protocol import Reply
-
-_ENVIRONMENT = {
-    "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
-    "HOME": "/root",
-    "USER": "root",
-    "LANG": "C.UTF-8",
-    "TERM": "dumb",
-    "PAGER": "cat",
-}
 
 
 class Capture:
@@ -45,29 +37,26 @@ class Capture:
 
 
 class _Command:
-    def __init__(self, call_id: int, cgroup: str) -> None:
-        self.call_id: int | None = call_id
-        self.cgroup = cgroup
+    process: Process
+
+    def __init__(self, caller: Caller) -> None:
+        self.caller: Caller | None = caller
         self.stdin = os.memfd_create("stdin")
-        self.pid = 0
         self.pipes: dict[int, Capture] = {}
 
 
 class Commands:
-    def __init__(
-        self, task_cgroup: int, poller: "select.epoll", send: Callable[[int, Reply], None]
-    ) -> None:
-        self._task_cgroup = task_cgroup
-        self._poller = poller
-        self._send = send
-        self._serial = itertools.count()
-        self._running: dict[int, _Command] = {}
+    def __init__(self, loop: Loop, processes: Processes) -> None:
+        self._loop = loop
+        self._processes = processes
+        self._running: set[_Command] = set()
         self._pipes: dict[int, Capture] = {}
         self._standing_by: _Command | None = None
+        self._services: dict[str, int | None] = {}
 
     def start(
         self,
-        call_id: int,
+        caller: Caller,
         argv: str | list[str],
         cwd: str,
         env: dict[str, str],
@@ -75,70 +64,53 @@ class Commands:
         standby: bool = False,
         data: bytes = b"",
     ) -> None:
-        command = _Command(call_id, cgroup=str(next(self._serial)))
-        os.mkdir(command.cgroup, dir_fd=self._task_cgroup)
+        command = _Command(caller)
         os.pwrite(command.stdin, data, 0)
         outputs = [self._open_pipe(command, max_output) for _ in range(2)]
         try:
-            if (pid := os.fork()) == 0:
-                self._become(argv, cwd, env, command.cgroup, [command.stdin, *outputs])
+            command.process = self._processes.start(
+                Program(argv, cwd, env), [command.stdin, *outputs], partial(self._finish, command)
+            )
         finally:
             for output in outputs:
                 os.close(output)
-        command.pid, exited = pid, os.pidfd_open(pid)
-        self._poller.register(exited, select.EPOLLIN)
-        self._running[exited] = command
+        self._running.add(command)
         if standby:
-            self._await_standby(call_id, command)
+            self._await_standby(caller, command)
 
     def _open_pipe(self, command: _Command, max_output: int) -> int:
         pipe, write_end = os.pipe()
         os.set_blocking(pipe, False)
-        self._poller.register(pipe, select.EPOLLIN)
+        self._loop.watch(pipe, READ, partial(self._drain, pipe))
         self._pipes[pipe] = command.pipes[pipe] = Capture(max_output)
         return write_end
 
-    def _become(
-        self, argv: str | list[str], cwd: str, env: dict[str, str], cgroup: str, streams: list[int]
-    ) -> NoReturn:
-        try:
-            for number, stream in enumerate(streams):
-                os.dup2(stream, number)
-            self._control(f"{cgroup}/cgroup.procs", b"0")
-            os.setsid()
-            # Python ignores these two, and ignored signals survive an exec.
-            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-            signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-            os.chdir(cwd)
-            if isinstance(argv, str):
-                argv = ["bash" if os.path.exists("/bin/bash") else "sh", "-c", argv]
-            os.execvpe(argv[0], argv, _ENVIRONMENT | env)
-        except Exception as error:
-            os.write(2, f"cannot start the command: {error}\n".encode(errors="replace"))
-        finally:
-            os._exit(127)
-
-    def _await_standby(self, call_id: int, command: _Command) -> None:
+    def _await_standby(self, caller: Caller, command: _Command) -> None:
         """Answers once the command has stopped itself. If it exits, that is reported as usual."""
-        event = os.waitid(os.P_PID, command.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        event = os.waitid(os.P_PID, command.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
         if event and event.si_code == os.CLD_STOPPED:
-            self._standing_by, command.call_id = command, None
-            self._send(call_id, ({"standing_by": True}, b""))
+            self._standing_by, command.caller = command, None
+            caller.answer({"standing_by": True})
 
-    def resume(self, call_id: int, data: bytes = b"") -> None:
+    def resume(self, caller: Caller, data: bytes = b"") -> None:
         command, self._standing_by = self._standing_by, None
-        if command is None or command not in self._running.values():
+        if command is None or command not in self._running:
             raise ValueError("no program is standing by")
         os.pwrite(command.stdin, data, 0)
-        command.call_id = call_id
-        os.kill(command.pid, signal.SIGCONT)
+        command.caller = caller
+        self._processes.signal(command.process, signal.SIGCONT)
 
-    def on_ready(self, descriptor: int) -> None:
-        if descriptor in self._pipes:
-            self._drain(descriptor)
-        else:
-            self._finish(self._running.pop(descriptor))
-            self._close(descriptor)
+    def start_service(self, name: str, argv: str, cwd: str, log: str) -> Reply:
+        os.makedirs(os.path.dirname(log), exist_ok=True)
+        with open(os.devnull, "rb") as nothing, open(log, "ab", opener=open_regular) as output:
+            streams = [nothing.fileno(), output.fileno(), output.fileno()]
+            on_exit = partial(self._services.__setitem__, name)
+            self._processes.start(Program(argv, cwd, {}), streams, on_exit)
+        self._services[name] = None
+        return {}, b""
+
+    def service_status(self, name: str) -> Reply:
+        return {"exit_code": self._services[name]}, b""
 
     def _drain(self, pipe: int) -> None:
         with suppress(BlockingIOError):
@@ -146,47 +118,28 @@ class Commands:
                 self._pipes[pipe].add(data)
             else:
                 del self._pipes[pipe]
-                self._close(pipe)
+                self._loop.unwatch(pipe)
+                os.close(pipe)
 
-    def _finish(self, command: _Command) -> None:
+    def _finish(self, command: _Command, exit_code: int) -> None:
         """A command is done when it exits. What it left running keeps its pipes, unheard."""
-        code = os.waitstatus_to_exitcode(os.waitpid(command.pid, 0)[1])
+        self._running.remove(command)
         os.close(command.stdin)
         for pipe, capture in command.pipes.items():
             if self._pipes.get(pipe) is capture:
                 self._drain(pipe)
-        with suppress(OSError):
-            os.rmdir(command.cgroup, dir_fd=self._task_cgroup)
         cut = any(capture.dropped for capture in command.pipes.values())
         stdout, stderr = (capture.finish() for capture in command.pipes.values())
-        header = {"exit_code": 128 - code if code < 0 else code, "split": len(stdout), "cut": cut}
-        if command.call_id is not None:
-            self._send(command.call_id, (header, stdout + stderr))
+        if command.caller:
+            header = {"exit_code": exit_code, "split": len(stdout), "cut": cut}
+            command.caller.answer(header, stdout + stderr)
 
     def kill(self, target: int) -> Reply:
-        for command in self._running.values():
-            if command.call_id == target:
-                # It may not have joined its cgroup yet.
-                os.kill(command.pid, signal.SIGKILL)
-                self._control(f"{command.cgroup}/cgroup.kill", b"1")
-        return {}, b""
-
-    def kill_all(self) -> Reply:
-        self._control("cgroup.kill", b"1")
+        for command in self._running:
+            if command.caller and command.caller.id == target:
+                self._processes.kill(command.process)
         return {}, b""
 
     def forget_callers(self) -> None:
-        """In a clone, commands go on, but their replies belong to the parent's host."""
-        for command in self._running.values():
-            command.call_id = None
-
-    def _control(self, path: str, value: bytes) -> None:
-        descriptor = os.open(path, os.O_WRONLY, dir_fd=self._task_cgroup)
-        try:
-            os.write(descriptor, value)
-        finally:
-            os.close(descriptor)
-
-    def _close(self, descriptor: int) -> None:
-        self._poller.unregister(descriptor)
-        os.close(descriptor)
+        for command in self._running:
+            command.caller = None

@@ -38,6 +38,11 @@ def write(path: str, append: bool, data: bytes = b"") -> Reply:
     return {}, b""
 
 
+def write_text(path: str, text: str) -> None:
+    with open(path, "w", opener=open_regular) as file:
+        file.write(text)
+
+
 def list_directory(path: str, limit: int) -> Reply:
     with os.scandir(path) as entries:
         names = sorted(entry.name + "/" * entry.is_dir() for entry in entries)

@@ -1,4 +1,4 @@
-"""The x86-64 system calls that Python 3.11 does not wrap."""
+"""The system calls that Python 3.11 does not wrap."""
 
 import ctypes
 import os
@@ -10,8 +10,6 @@ MS_MOVE = 0x2000
 
 _MNT_DETACH = 0x2
 _CLONE_NEWPID = 0x20000000
-_SYS_PIVOT_ROOT = 155
-_SYS_FINIT_MODULE = 313
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -27,7 +25,7 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
 def pivot_root(path: str) -> None:
     """Makes `path` the root and drops the old one."""
     os.chdir(path)
-    _check(_libc.syscall(_SYS_PIVOT_ROOT, b".", b"."), "pivot_root")
+    _check(_libc.pivot_root(b".", b"."), "pivot_root")
     _check(_libc.umount2(b".", _MNT_DETACH), "umount")
     os.chdir("/")
 
@@ -38,7 +36,8 @@ def put_children_in_new_pid_namespace() -> None:
 
 def load_module(path: str) -> None:
     with open(path, "rb") as module:
-        _check(_libc.syscall(_SYS_FINIT_MODULE, module.fileno(), b"", 0), path)
+        code = module.read()
+    _check(_libc.init_module(code, ctypes.c_ulong(len(code)), b""), path)
 
 
 def _check(result: int, action: str) -> None:

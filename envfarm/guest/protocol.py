@@ -1,6 +1,7 @@
 """The frames between host and agent: a fixed prefix, a JSON header and raw payload bytes.
 
-A reply carries its request's call id, so calls can overlap. A header with `errno` is a failure.
+A reply carries its request's call id, so calls can overlap. A header with `errno` is a failure,
+and one with `busy` says that a process which a caller started is alive.
 """
 
 import json
@@ -10,6 +11,10 @@ from typing import Any
 PREFIX = struct.Struct("<III")
 MAX_HEADER_BYTES = 8 << 20
 MAX_PAYLOAD_BYTES = 8 << 20
+STREAM_CHUNK_BYTES = 1 << 18
+VSOCK_PORT = 1024
+HELLO = b"\x16"
+"""Sent and echoed on a new vsock connection, which may be accepted and then reset."""
 STARTED = "envfarm agent started"
 """Printed on the console as soon as the agent runs. The boot probe waits for it."""
 

@@ -17,14 +17,15 @@ from envfarm.policy.protocol import Call, Conversation, Prompt, Reply
 from envfarm.task import WORKSPACE, Task
 
 SYSTEM_PROMPT = (
-    "You are a software engineer at a Linux machine with no network."
+    "You are a software engineer at a Linux machine{network}."
     f" The project is in {WORKSPACE}. Do the task with the tools, then call submit."
 )
 NO_CALL = "You made no tool call. Call a tool to go on, or call submit if the task is done."
 
 
 def opening_prompt(task: Task, limits: Limits, seed: int) -> Prompt:
-    return Prompt(task, SYSTEM_PROMPT, SCHEMAS, limits.tokens, seed)
+    system = SYSTEM_PROMPT.format(network="" if task.network.rollout else " with no network")
+    return Prompt(task, system, SCHEMAS, limits.tokens, seed)
 
 
 @contextmanager

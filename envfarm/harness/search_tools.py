@@ -1,8 +1,10 @@
 """Tools that find files and lines."""
 
+from typing import Any
+
 from pydantic import BaseModel, Field
 
-from envfarm.farm.link import parse
+from envfarm.farm.line import parse
 from envfarm.farm.vm import VM, absolute
 from envfarm.harness.file_tools import FilePath
 from envfarm.harness.tool import MAX_OUTPUT_CHARS, Tool, ToolContext
@@ -51,7 +53,7 @@ class Grep(Tool):
         return found or "No matches."
 
 
-async def _find(vm: VM, operation: str, **arguments: str) -> str:
+async def _find(vm: VM, operation: str, **arguments: Any) -> str:
     header, _ = await vm.link.call(operation, b"", limit=_MAX_RESULTS, **arguments)
     found = parse(_Found, header)
     # File names need not be UTF-8.

@@ -12,7 +12,8 @@ import pytest
 
 from cache_support import builder, holder, listing, other_process, store
 from envfarm.paths import home
-from support import ENVFARM, envfarm, is_alive, wait_for, write_files
+from leaks import is_alive
+from support import ENVFARM, envfarm, wait_for, write_files
 
 RECIPE = 'suite = "bookworm"\npackages = ["jq"]'
 SCRATCH_USER = "own = scratch.Scratch(); asyncio.run(fill(own.path)); wait()"

@@ -9,18 +9,8 @@ from contextlib import suppress
 
 import pytest
 
-from support import (
-    ENVFARM,
-    FIXED,
-    ROOT,
-    add_task_folder,
-    envfarm,
-    is_alive,
-    read_rows,
-    vmms,
-    wait_for,
-    write_files,
-)
+from leaks import is_alive, vmms
+from support import ENVFARM, FIXED, ROOT, add_task_folder, envfarm, read_rows, wait_for, write_files
 
 pytestmark = [pytest.mark.vm, pytest.mark.usefixtures("farm")]
 

@@ -11,8 +11,9 @@ from envfarm.farm import trees
 from envfarm.files import File
 from envfarm.policy.oracle import OraclePolicy
 from envfarm.policy.scripted import Playback
+from leaks import vmms
 from plugins_for_tests import LosesItsVm
-from support import ADD_CASES, FIXED, Plays, add_task, run_episode, run_group, shell, vmms, write
+from support import ADD_CASES, FIXED, Plays, add_task, run_episode, run_group, shell, write
 
 pytestmark = pytest.mark.vm
 

@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from envfarm import Farm, FarmError, InputError
-from support import is_alive, vmms, wait_for
+from leaks import is_alive, vmms
+from support import wait_for
 
 pytestmark = [pytest.mark.vm, pytest.mark.usefixtures("farm")]
 

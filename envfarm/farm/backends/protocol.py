@@ -1,38 +1,67 @@
-"""The interface between the farm and a program that runs VMs."""
+"""The interface between the farm and a program that runs VMs.
 
-import asyncio
+A saved machine is a folder of files that never change. Only its backend knows what they mean.
+Methods raise `FarmError` or `OSError`, and the farm never calls two of one machine's at once,
+except `is_running`, `blame` and `close`.
+"""
+
+import socket
 from dataclasses import dataclass
+from enum import Flag, auto
 from pathlib import Path
 from typing import Protocol
 
 from envfarm.errors import FarmError, GuestError
+from envfarm.farm.images import Image
 from envfarm.farm.runtime import Runtime
+
+
+class Capability(Flag):
+    ISOLATION = auto()
+    """Its own kernel, with enforced sizes. Only then may the guest be hostile."""
+    MEMORY_SNAPSHOTS = auto()
+    """A snapshot holds memory and processes, and not only files. Forks and parking need it."""
 
 
 @dataclass(frozen=True)
 class MachineSpec:
     runtime: Runtime
-    disk: Path | None
+    image: Image
+    cpus: int
     memory_mib: int
-
-
-@dataclass(frozen=True)
-class SavedState:
-    """The files of a snapshot. They never change once written."""
-
-    memory: Path
-    devices: Path
+    disk_mib: int
 
 
 class Machine(Protocol):
-    """One running guest, and the byte stream to its agent."""
+    """One guest. It keeps its files in a scratch folder, and needs none of its snapshot's."""
 
-    pid: int
-    reader: asyncio.StreamReader
-    writer: asyncio.StreamWriter
+    @property
+    def pid(self) -> int:
+        """The process that runs the guest. To park it, the farm stops this with a signal."""
 
-    async def save(self, state: SavedState) -> None:
-        """Writes a snapshot, then lets the guest go on."""
+    def pids(self) -> list[int]:
+        """The processes whose memory and CPU time are the guest's."""
+
+    async def connect(self) -> socket.socket | None:
+        """A socket to the agent, or None if the last one still stands.
+
+        Called at the start, and after each `save`, `revive` or failed `hibernate`.
+        """
+
+    async def save(self, folder: Path, lasting: bool) -> None:
+        """Writes a snapshot into an empty folder. The guest goes on, even if that fails.
+
+        A lasting one is for many clones, so it is worth making small and shareable.
+        """
+
+    async def hibernate(self) -> None:
+        """Writes what has changed to disk, and ends the process. On failure the guest goes on."""
+
+    async def revive(self) -> None:
+        """Starts a hibernated guest again, where it left off."""
+
+    def check(self) -> None:
+        """Runs after each reply. Raises if the host let the guest down, as with a full disk."""
 
     async def is_running(self) -> bool:
         """Asked when the guest looks idle, to tell a sleeping one from one that shut down."""
@@ -41,11 +70,13 @@ class Machine(Protocol):
         """Finds out whose fault it is that the agent stopped answering."""
 
     async def close(self) -> None:
-        """Ends the guest. It ends even if this is cancelled."""
+        """Ends the guest and removes its files, even if this is cancelled or repeated."""
 
 
 class Backend(Protocol):
     """Made with no arguments. Its machines must not outlive this process."""
+
+    capabilities: Capability
 
     async def prepare(self, runtime: Runtime) -> None:
         """Checks that this backend works here, or raises `FarmError`. Called once, first."""
@@ -58,6 +89,7 @@ class Backend(Protocol):
     def fingerprint(self) -> str:
         """Changes whenever an earlier snapshot might not restore correctly."""
 
-    async def boot(self, spec: MachineSpec) -> Machine: ...
+    async def boot(self, spec: MachineSpec) -> Machine:
+        """Like `restore`, it leaves nothing behind if it fails or is cancelled."""
 
-    async def restore(self, spec: MachineSpec, state: SavedState) -> Machine: ...
+    async def restore(self, spec: MachineSpec, saved: Path) -> Machine: ...

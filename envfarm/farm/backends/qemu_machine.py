@@ -1,172 +1,159 @@
-"""One QEMU process."""
+"""A QEMU guest and its files. A snapshot's folder has the same ones, less the top of the disk.
+
+memory    mapped copy-on-write
+pages     what differs from it, if anything does
+devices   all other state
+disk-N    the writable disk's frozen layers: a raw one, then qcow2
+disk      this guest's own layer
+"""
 
 import asyncio
-import os
-import signal
 import socket
-import subprocess
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Self
 
 from envfarm.errors import FarmError, GuestError
 from envfarm.farm import host
-from envfarm.farm.backends.protocol import SavedState
-from envfarm.farm.backends.qmp import Monitor
-from envfarm.processes import tethered
+from envfarm.farm.backends import pages, sparse
+from envfarm.farm.backends.qemu_process import QemuProcess
+from envfarm.scratch import Scratch
 
-_MONITOR_SECONDS = 60
-_SAVE_SECONDS = 600
-_OUTPUT_BYTES = 1 << 16
-# KVM reports an instruction that it cannot run as an internal error, and a guest can pick one.
-_GUEST_MADE_STATES = ("shutdown", "guest-panicked", "suspended", "internal-error")
-
-
-def option_value(path: Path) -> str:
-    return str(path).replace(",", ",,")
+# Each clone needs its own copy of `pages`. Past this size, a memory file that they share is better.
+_MOST_UNSHARED_BYTES = 64 << 20
+# The host's cache is enough, since no guest outlives its host.
+_FILE = "driver=file,locking=off,cache.no-flush=on"
 
 
 class QemuMachine:
-    reader: asyncio.StreamReader
-    writer: asyncio.StreamWriter
-    _monitor: Monitor
+    _qemu: QemuProcess
 
-    def __init__(self, argv: Sequence[str], memory_mib: int, pass_fds: Sequence[int]) -> None:
-        self._memory_mib = memory_mib
-        self._output = b""
-        with ExitStack() as resources:
-            # Neither end blocks, so a guest that makes QEMU chatter fills the pipe and no more.
-            self._output_pipe, output_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-            resources.callback(os.close, self._output_pipe)
-            with open(output_end, "wb") as output:
-                self._process = subprocess.Popen(
-                    tethered(argv),
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    pass_fds=pass_fds,
-                    env={"PATH": os.environ.get("PATH", os.defpath)},
-                    # Out of reach of Ctrl-C, so that the controller decides when it ends.
-                    start_new_session=True,
-                )
-            self.pid = self._process.pid
-            resources.callback(self._process.kill)
-            # If the host runs out of memory, losing one VM beats losing the run.
-            with suppress(OSError):
-                Path(f"/proc/{self.pid}/oom_score_adj").write_text("1000")
-            self._exited = _watch(self._process)
-            self._resources = resources.pop_all()
+    def __init__(self, argv: Sequence[str], scratch: Scratch) -> None:
+        self._argv = argv
+        self._scratch = scratch
+        self._folder = scratch.path
 
-    @classmethod
-    async def start(cls, argv: list[str], memory_mib: int, pass_fds: Sequence[int] = ()) -> Self:
-        with ExitStack() as ours, ExitStack() as theirs:
-            sockets, inherited = [], list(pass_fds)
-            for name in ("agent", "monitor"):
-                near, far = socket.socketpair()
-                sockets.append(ours.enter_context(near))
-                inherited.append(theirs.enter_context(far).fileno())
-                argv = [*argv, "-chardev", f"socket,id={name},fd={far.fileno()}"]
-            machine = cls([*argv, "-mon", "chardev=monitor,mode=control"], memory_mib, inherited)
-            machine._resources.push(ours.pop_all())
+    @property
+    def pid(self) -> int:
+        return self._qemu.child.pid
+
+    def pids(self) -> list[int]:
+        return [self.pid]
+
+    async def boot(self, kernel_options: Sequence[str]) -> None:
+        await self._start(kernel_options, None)
+
+    async def revive(self) -> None:
+        with (self._folder / "devices").open("rb") as devices:
+            await self._start(("-serial", "null", "-incoming", "defer"), devices.fileno())
+        # They are in the process now, and may be links to a snapshot's.
+        for name in ("devices", "pages"):
+            (self._folder / name).unlink(missing_ok=True)
+
+    async def _start(self, options: Sequence[str], devices: int | None) -> None:
+        argv = [*self._argv, *self._disk_options(), *options]
+        self._qemu = qemu = QemuProcess(argv, self._folder, [] if devices is None else [devices])
         try:
-            await machine._connect(*sockets)
-        except (FarmError, TimeoutError):
-            failure = await machine._describe_failure()
-            await machine.close()
-            raise FarmError(f"QEMU did not start: {failure}") from None
+            await qemu.monitor.open()
+            if (changed := self._folder / "pages").exists():
+                await asyncio.to_thread(pages.apply, changed, *self._memory())
+            if devices is not None:
+                await qemu.load_devices(devices)
+        except FarmError:
+            raise FarmError(f"QEMU did not start: {await self._failure()}") from None
         except BaseException:
-            await machine.close()
+            await qemu.end()
             raise
-        return machine
 
-    async def _connect(self, agent: socket.socket, monitor: socket.socket) -> None:
-        self.reader, self.writer = await asyncio.open_unix_connection(sock=agent)
-        self._resources.callback(self.writer.transport.abort)
-        self._monitor = Monitor(*await asyncio.open_unix_connection(sock=monitor))
-        self._resources.callback(self._monitor.close)
-        async with asyncio.timeout(_MONITOR_SECONDS):
-            await self._monitor.call("qmp_capabilities")
-            while await self.status() == "inmigrate":
-                await asyncio.sleep(0.002)
-
-    async def status(self) -> str:
-        return str((await self._monitor.call("query-status"))["status"])
-
-    def output(self) -> str:
-        """What QEMU has printed, and the guest's console if it was booted and not restored."""
-        with suppress(BlockingIOError):
-            self._output += os.read(self._output_pipe, _OUTPUT_BYTES)
-        self._output = self._output[-_OUTPUT_BYTES:]
-        return self._output.decode(errors="replace")
-
-    async def save(self, state: SavedState) -> None:
-        call = self._monitor.call
+    async def _failure(self) -> str:
         try:
-            async with asyncio.timeout(_SAVE_SECONDS):
-                await call("stop")
-                # Despite its name this needs no Xen: it writes all state except memory.
-                await call("xen-save-devices-state", filename=str(state.devices), live=False)
-                await call(
-                    "pmemsave", val=0, size=self._memory_mib << 20, filename=str(state.memory)
-                )
-                await call("cont")
-        except TimeoutError:
-            raise FarmError("QEMU did not finish a snapshot") from None
-        await host.run([host.require("fallocate"), "--dig-holes", state.memory])
+            return await self._qemu.child.describe_failure()
+        finally:
+            await self._qemu.end()
+
+    def _layers(self) -> list[str]:
+        return [f"disk-{n}" for n in range(len(list(self._folder.glob("disk-*"))))]
+
+    def _disk_options(self) -> list[str]:
+        below, *layers = self._layers()
+        options = ["-blockdev", f"node-name={below},filename={below},read-only=on,{_FILE}"]
+        for layer in (*layers, "disk"):
+            file = ",".join(f"file.{option}" for option in (*_FILE.split(","), f"filename={layer}"))
+            access = f"read-only={'off' if layer == 'disk' else 'on'},cache.no-flush=on"
+            options += [
+                "-blockdev",
+                f"node-name={layer},driver=qcow2,{access},{file},backing={below}",
+            ]
+            below = layer
+        # A failure of the host's disk pauses the guest, which must not be blamed for it.
+        return [*options, "-device", "virtio-blk-device,drive=disk,werror=stop,rerror=stop"]
+
+    def _memory(self) -> tuple[Path, int]:
+        return Path(f"/proc/{self.pid}/mem"), pages.mapped_at(self.pid, self._folder / "memory")
+
+    async def connect(self) -> socket.socket | None:
+        connection, self._qemu.agent = self._qemu.agent, None
+        return connection
+
+    async def save(self, folder: Path, lasting: bool) -> None:
+        layers = self._layers()
+        try:
+            await self._freeze(folder)
+            await asyncio.to_thread(
+                sparse.copy, self._folder / "disk", folder / f"disk-{len(layers)}"
+            )
+        finally:
+            await self._qemu.monitor.call("cont")
+        for layer in layers:
+            (folder / layer).hardlink_to(self._folder / layer)
+        if lasting or (folder / "pages").stat().st_size > _MOST_UNSHARED_BYTES:
+            await asyncio.to_thread(_merge, self._folder / "memory", folder)
+        else:
+            (folder / "memory").hardlink_to(self._folder / "memory")
+        if lasting:
+            await host.run([host.require("fallocate"), "--dig-holes", folder / "memory"])
+
+    async def hibernate(self) -> None:
+        try:
+            await self._freeze(self._folder)
+        except BaseException:
+            for name in ("devices", "pages"):
+                (self._folder / name).unlink(missing_ok=True)
+            with suppress(FarmError):
+                await self._qemu.monitor.call("cont")
+            raise
+        await self._qemu.end()
+
+    async def _freeze(self, folder: Path) -> None:
+        """Stopping the guest also brings its disk's file up to date."""
+        call = self._qemu.monitor.call
+        await call("stop")
+        # Despite its name this needs no Xen: it writes all state except memory.
+        await call("xen-save-devices-state", filename=str(folder / "devices"), live=False)
+        await asyncio.to_thread(self._save_pages, folder / "pages")
+
+    def _save_pages(self, target: Path) -> None:
+        source, address = self._memory()
+        runs = pages.private_runs(self.pid, address, (self._folder / "memory").stat().st_size)
+        pages.save(runs, source, address, target)
+
+    def check(self) -> None:
+        """QEMU pauses the guest before it can see a failure of the host."""
 
     async def is_running(self) -> bool:
-        try:
-            async with asyncio.timeout(_MONITOR_SECONDS):
-                return await self.status() == "running"
-        except (FarmError, TimeoutError):
-            return False
+        return await self._qemu.is_running()
 
     async def blame(self, symptom: str) -> GuestError | FarmError:
-        """A guest cannot end QEMU: when it shuts down, QEMU only pauses. So QEMU's exit is ours."""
-        try:
-            async with asyncio.timeout(_MONITOR_SECONDS):
-                status = await self.status()
-        except (FarmError, TimeoutError):
-            return FarmError(f"the VM was lost: {await self._describe_failure()}")
-        if status in _GUEST_MADE_STATES:
-            return GuestError(f"the machine shut down or crashed{self._last_words()}")
-        if status == "running":
-            return GuestError(f"the machine {symptom}")
-        return FarmError(f"the VM was lost: QEMU is in the state {status}{self._last_words()}")
-
-    async def _describe_failure(self) -> str:
-        await asyncio.wait([self._exited], timeout=1)
-        code = self._process.returncode
-        if code is None:
-            return "QEMU does not answer"
-        if code < 0:
-            return f"QEMU was ended by {signal.Signals(-code).name}"
-        return f"QEMU exited with status {code}{self._last_words()}"
-
-    def _last_words(self) -> str:
-        lines = self.output().strip().splitlines()
-        # A kernel panic buries the agent's own error, which is the useful line.
-        cause = next((line for line in lines if "Error: " in line), lines[-1] if lines else "")
-        return f": {cause.strip()}" if cause else ""
+        return await self._qemu.blame(symptom)
 
     async def close(self) -> None:
-        self._process.kill()
-        self._resources.close()
-        await asyncio.shield(self._exited)
+        try:
+            await self._qemu.end()
+        finally:
+            self._scratch.remove()
 
 
-def _watch(process: subprocess.Popen[bytes]) -> asyncio.Future[None]:
-    """Reaps the process when it exits. asyncio's own subprocesses cost a thread each."""
-    loop = asyncio.get_running_loop()
-    exited = loop.create_future()
-    descriptor = os.pidfd_open(process.pid)
-
-    def reap() -> None:
-        loop.remove_reader(descriptor)
-        os.close(descriptor)
-        process.wait()
-        exited.set_result(None)
-
-    loop.add_reader(descriptor, reap)
-    return exited
+def _merge(base: Path, folder: Path) -> None:
+    sparse.copy(base, folder / "memory")
+    pages.apply(folder / "pages", folder / "memory")
+    (folder / "pages").unlink()

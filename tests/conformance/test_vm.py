@@ -1,4 +1,4 @@
-"""What every backend must do, through the public API."""
+"""Commands, files and clones."""
 
 import asyncio
 import os
@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from envfarm import FarmError, GuestError
+from envfarm import FarmError
 from support import add_task
 
 pytestmark = pytest.mark.vm
@@ -74,9 +74,9 @@ async def test_calls_overlap_and_a_cancelled_one_is_killed(vm):
 
 
 async def test_clones_are_independent(farm, snapshot):
-    look = "cat /workspace/who /etc/who; pgrep -c sleep; cat /proc/sys/kernel/domainname"
+    look = "cat /workspace/who /etc/who; pgrep -c sleep; domainname"
     async with farm.restore(snapshot) as first, farm.restore(snapshot) as second:
-        await first.exec("echo a | tee who /etc/who /proc/sys/kernel/domainname; sleep 500 &")
+        await first.exec("echo a | tee who /etc/who; domainname a; sleep 500 &")
         await first.exec("rm /usr/bin/git")
         assert (await first.exec(look)).stdout == b"a\na\n1\na\n"
         async with farm.restore(snapshot) as later:
@@ -103,63 +103,20 @@ async def test_a_task_snapshot_has_the_workspace_and_nothing_hidden(farm):
 
 
 async def test_the_guest_has_no_network_and_none_of_the_hosts_variables(vm):
-    assert (await vm.exec("ls /sys/class/net")).stdout == b"lo\n"
+    interfaces = await vm.exec("tail -n +3 /proc/net/dev | cut -d: -f1; tail -n +2 /proc/net/route")
+    assert b"lo" in interfaces.stdout.split() and b"eth" not in interfaces.stdout
     assert "PYTEST_CURRENT_TEST" in os.environ
     assert b"PYTEST" not in (await vm.exec("env; cat /proc/*/environ /proc/cmdline")).stdout
 
 
-async def test_a_fork_has_the_memory_processes_and_disk_and_then_goes_its_own_way(farm, vm):
-    await vm.exec(
-        "echo parent >file; (secret=42; until [ -e go ]; do sleep 0.1; done; echo $secret >told) &"
-    )
-    running = asyncio.create_task(vm.exec("until [ -e done ]; do sleep 0.1; done; echo finished"))
-    await vm.exec("true")
-    branch = await vm.snapshot()
-    await vm.write("file", b"changed")
-    await vm.write("done", b"")
-    assert (await running).stdout == b"finished\n"
-    async with farm.restore(branch) as child:
-        told = await child.exec("touch go done; until [ -s told ]; do :; done; cat told file")
-        assert told.stdout == b"42\nparent\n"
-        async with farm.restore(await child.snapshot()) as grandchild:
-            assert await grandchild.read("told") == b"42\n"
-    assert (await vm.exec("ls")).stdout == b"done\nfile\n"
-
-
-@pytest.mark.parametrize(
-    "command",
-    [
-        "kill -9 -1",
-        "rm -rf /usr/lib/python3.11 /lib64 /dev/*",
-        "cat /dev/zero >/tmp/fill",
-        "python3 -c \"b'x' * (1 << 30)\"; python3 -c \"[b'x' * (1 << 24) for _ in range(99)]\"",
-    ],
-)
-async def test_the_agent_outlives_a_wrecking_command(vm, command):
-    await vm.write("kept", b"still here")
-    assert not (await vm.exec(command)).timed_out
-    assert await vm.read("kept") == b"still here"
-
-
-@pytest.mark.parametrize("key", ["o", "c", "b"], ids=["power off", "panic", "reboot"])
-async def test_a_guest_that_ends_itself_gets_the_blame(vm, key):
-    with pytest.raises(GuestError, match="shut down"):
-        await vm.exec(f"echo {key} >/proc/sysrq-trigger; sleep 500")
-    with pytest.raises(GuestError):
-        await vm.read("/etc/hostname")
-
-
-async def test_so_does_one_that_ends_the_init_that_commands_run_under(vm):
-    await vm.exec(["python3", "-c", "import ctypes; ctypes.CDLL(None).reboot(0x1234567)"])
-    with pytest.raises(GuestError, match="can no longer start a command"):
-        await vm.exec("true")
-
-
-@pytest.mark.parametrize("signal", [9, 15])
-async def test_a_vmm_that_is_ended_from_outside_is_the_farms_fault(vm, signal):
-    asyncio.get_running_loop().call_later(1, os.kill, vm.link.machine.pid, signal)
-    with pytest.raises(FarmError, match="the VM was lost"):
-        await vm.exec("sleep 500")
+async def test_it_looks_like_an_ordinary_machine(vm):
+    look = "whoami; hostname; git init -q && git status -s; ps -eo args=; env | cut -d= -f1 | sort"
+    assert (await vm.exec(["sh", "-c", look])).stdout.decode().splitlines() == [
+        *("root", "dev", "/sbin/init", f"sh -c {look}", "ps -eo args="),
+        *("HOME", "LANG", "LOGNAME", "PAGER", "PATH", "PWD", "TERM", "USER"),
+    ]
+    traces = await vm.exec("ls -A / /tmp /root /run /etc /dev; ls /proc/self/fd | xargs")
+    assert b"envfarm" not in traces.stdout and traces.stdout.endswith(b"\n0 1 2 3\n")
 
 
 async def test_a_closed_vm_says_so(farm, snapshot):

@@ -1,0 +1,156 @@
+"""Builds each snapshot once, and keeps those that are in use at hand.
+
+An image is booted and saved. A task's set-up runs in a clone of that, which is saved in turn, and
+a grader's standby program in a clone of either.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
+
+from envfarm import cache
+from envfarm.errors import FarmError, GuestError
+from envfarm.farm import provision
+from envfarm.farm.backends.protocol import Backend, Capability, MachineSpec
+from envfarm.farm.images import get_image
+from envfarm.farm.runtime import Runtime
+from envfarm.farm.snapshot import Saved, Snapshot, Step
+from envfarm.farm.trees import put_tree, watch_workspace
+from envfarm.farm.vm import VM, start_standby
+from envfarm.task import WORKSPACE, Task
+
+_log = logging.getLogger(__name__)
+
+_STEP_SECONDS = 600
+# Each is a lease, which keeps the cache from evicting it.
+_MOST_KEPT = 32
+
+
+class Host(Protocol):
+    def boot(self, spec: MachineSpec) -> AbstractAsyncContextManager[VM]: ...
+
+    def restore(self, snapshot: Snapshot) -> AbstractAsyncContextManager[VM]: ...
+
+
+class Catalog:
+    def __init__(self, host: Host, backend: Backend, runtime: Runtime) -> None:
+        self._host = host
+        self._runtime = runtime
+        self._origin = backend.fingerprint
+        self._saves_processes = Capability.MEMORY_SNAPSHOTS in backend.capabilities
+        self._known: WeakValueDictionary[str, Saved] = WeakValueDictionary()
+        self._recent: deque[Saved] = deque(maxlen=_MOST_KEPT)
+        self._building: dict[str, asyncio.Task[Saved]] = {}
+
+    async def of_image(self, name: str, cpus: int, memory_mib: int, disk_mib: int) -> Snapshot:
+        sizes = (cpus, memory_mib, disk_mib)
+        return Snapshot(await self._once(cache.key(name, sizes), partial(self._boot, name, sizes)))
+
+    async def of_task(self, base: Snapshot, task: Task) -> Snapshot:
+        base = replace(base, park=task.park, egress=tuple(task.network.rollout))
+        if not provision.needs_own_snapshot(task):
+            return replace(base, workspace=task.workspace)
+        saved = await self._derive(
+            base.saved,
+            provision.identity(task),
+            f"setting up task {task.name} for its snapshot (once)",
+            prepare=partial(provision.set_up, task),
+            launch=partial(_start_task, task),
+        )
+        return replace(base, saved=saved, is_watched=True)
+
+    async def with_standby(self, base: Snapshot, argv: Sequence[str]) -> Snapshot:
+        message = "saving a snapshot with a grader's program loaded (once)"
+        launch = partial(start_standby, argv=argv, timeout=_STEP_SECONDS)
+        return replace(
+            base, saved=await self._derive(base.saved, tuple(argv), message, None, launch)
+        )
+
+    async def close(self) -> None:
+        for build in self._building.values():
+            build.cancel()
+        await asyncio.gather(*self._building.values(), return_exceptions=True)
+        self._recent.clear()
+
+    async def _once(self, key: str, build: Callable[[], Coroutine[Any, Any, Saved]]) -> Saved:
+        """Those who ask during a build share its result, or its failure."""
+        if not ((saved := self._known.get(key)) and saved.is_intact()):
+            if key not in self._building:
+                self._building[key] = asyncio.create_task(build())
+                self._building[key].add_done_callback(partial(self._on_built, key))
+            await asyncio.wait([task := self._building[key]])
+            if task.cancelled():
+                raise FarmError("the farm was closed")
+            saved = task.result()
+        if saved not in self._recent:
+            self._recent.append(saved)
+        return saved
+
+    def _on_built(self, key: str, task: asyncio.Task[Saved]) -> None:
+        del self._building[key]
+        if not task.cancelled() and not task.exception():
+            self._known[key] = task.result()
+
+    async def _boot(self, name: str, sizes: tuple[int, int, int]) -> Saved:
+        image = await get_image(name)
+        spec = MachineSpec(self._runtime, image, *sizes)
+
+        async def warm(vm: VM) -> None:
+            _log.info("booting the %s image for its snapshot (once)", name)
+            await put_tree(vm, WORKSPACE, {})
+            for command in image.recipe.warm if self._saves_processes else ():
+                await vm.exec(command, timeout=_STEP_SECONDS)
+
+        runtime = (self._runtime.digest, self._runtime.kernel_arguments)
+        key = cache.key(self._origin, runtime, image.digest, image.recipe.warm, sizes)
+        entry = await _cached(key, lambda: self._host.boot(spec), [warm])
+        return Saved(spec, entry, self._origin)
+
+    async def _derive(
+        self, base: Saved, identity: object, message: str, prepare: Step | None, launch: Step
+    ) -> Saved:
+        """`prepare` changes files, and `launch` starts processes."""
+
+        async def announce(vm: VM) -> None:
+            _log.info("%s", message)
+
+        async def build() -> Saved:
+            relaunch = () if self._saves_processes else (*base.relaunch, launch)
+            if relaunch and not prepare:
+                return replace(base, relaunch=relaunch)
+            steps: list[Step] = [announce, prepare] if prepare else [announce]
+            if self._saves_processes:
+                steps.append(launch)
+            start = partial(self._host.restore, Snapshot(base, park=False))
+            return Saved(base.spec, await _cached(key, start, steps), self._origin, relaunch)
+
+        return await self._once(key := cache.key(base.folder.path.name, identity), build)
+
+
+async def _start_task(task: Task, vm: VM) -> None:
+    await provision.start_services(task, vm)
+    await watch_workspace(vm)
+
+
+async def _cached(
+    key: str, open_vm: Callable[[], AbstractAsyncContextManager[VM]], steps: Sequence[Step]
+) -> cache.Entry:
+    async def fill(folder: Path) -> None:
+        try:
+            async with open_vm() as vm:
+                for step in steps:
+                    await step(vm)
+                await vm.link.call("adopt")
+                await vm.link.call("sync", seconds=_STEP_SECONDS)
+                await vm.link.save(folder, lasting=True)
+        except GuestError as error:
+            raise FarmError(f"cannot make a snapshot: {error}") from error
+
+    return await cache.entry("snapshots", key, fill)

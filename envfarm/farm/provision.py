@@ -1,0 +1,79 @@
+"""Brings a VM to the state that a task starts in: its files, its set-up and its services."""
+
+from envfarm.errors import FarmError
+from envfarm.farm.egress import egress
+from envfarm.farm.trees import put_tree
+from envfarm.farm.vm import VM, ExecResult
+from envfarm.files import digest
+from envfarm.task import WORKSPACE, Service, Task
+
+# Past either of these, writing the files into each clone costs more than a snapshot of their own.
+_MOST_LOOSE_FILES = 500
+_MOST_LOOSE_BYTES = 4 << 20
+_RETRY_SECONDS = 0.2
+_SHOWN_CHARS = 1000
+
+
+def needs_own_snapshot(task: Task) -> bool:
+    if task.setup or task.services or len(task.workspace) > _MOST_LOOSE_FILES:
+        return True
+    return sum(len(file.data) for file in task.workspace.values()) > _MOST_LOOSE_BYTES
+
+
+def identity(task: Task) -> object:
+    """All that the snapshot depends on. Tasks that differ in anything else share it."""
+    services = [(service.name, service.command, service.ready) for service in task.services]
+    return digest(task.workspace), task.setup, services, task.network.setup
+
+
+async def set_up(task: Task, vm: VM) -> None:
+    try:
+        await put_tree(vm, WORKSPACE, task.workspace)
+    except OSError as error:
+        raise FarmError(f"task {task.name}: workspace: {error.strerror}; raise disk_mib") from None
+    async with egress(vm.link, task.network.setup):
+        for number, command in enumerate(task.setup):
+            result = await vm.exec(f"exec 2>&1; set -e; {command}", timeout=task.setup_timeout)
+            if result.timed_out or result.exit_code:
+                problem = _describe(result, task.setup_timeout)
+                raise FarmError(f"task {task.name}: setup[{number}] {problem}")
+
+
+async def start_services(task: Task, vm: VM) -> None:
+    """In order, so that each can rely on those before it."""
+    for service in task.services:
+        log = f"/var/log/{service.name}.log"
+        await vm.link.call(
+            "start_service", name=service.name, argv=service.command, cwd=WORKSPACE, log=log
+        )
+        if problem := await _await_readiness(service, vm):
+            tail = await vm.exec(["tail", "-c", str(_SHOWN_CHARS), log])
+            raise FarmError(
+                f"task {task.name}: service {service.name} {problem}{_tail(tail, 'log')}"
+            )
+
+
+async def _await_readiness(service: Service, vm: VM) -> str:
+    """What went wrong, if anything. The guest does the sleeping, so that load does not count."""
+    deadline, pause = vm.link.busy_seconds + service.timeout, ""
+    while True:
+        left = deadline - vm.link.busy_seconds
+        check = await vm.exec(f"exec 2>&1; {pause}{service.ready}", timeout=left)
+        # One that exits with 0 may have left a daemon behind.
+        if code := (await vm.link.call("service_status", name=service.name))[0].get("exit_code"):
+            return f"exited with status {str(code)[:20]}"
+        if check.exit_code == 0 and not check.timed_out:
+            return ""
+        if vm.link.busy_seconds >= deadline:
+            return f"was not ready in {service.timeout:g} s{_tail(check, 'check')}"
+        pause = f"sleep {_RETRY_SECONDS}; "
+
+
+def _describe(result: ExecResult, timeout: float) -> str:
+    how = f"took over {timeout:g} s" if result.timed_out else f"exited with {result.exit_code}"
+    return how + _tail(result, "output")
+
+
+def _tail(result: ExecResult, source: str) -> str:
+    text = (result.stdout + result.stderr).decode(errors="replace").strip()[-_SHOWN_CHARS:]
+    return f"; its {source} says: {text}" if text else ""

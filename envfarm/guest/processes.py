@@ -1,0 +1,124 @@
+"""Starts the task's processes, and knows whether any that a caller started is still alive."""
+
+import fcntl
+import itertools
+import os
+import signal
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
+
+from envfarm.guest.groups import Groups
+from envfarm.guest.loop import READ, Loop
+from envfarm.guest.protocol import Reply
+
+_ENVIRONMENT = {
+    "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+    "HOME": "/root",
+    "USER": "root",
+    "LOGNAME": "root",
+    "LANG": "C.UTF-8",
+    "TERM": "dumb",
+    "PAGER": "cat",
+}
+_TIOCSCTTY = 0x540E
+
+
+class Program(NamedTuple):
+    argv: str | list[str]
+    """A string is run by the shell."""
+    cwd: str
+    env: dict[str, str]
+
+
+class Process(NamedTuple):
+    pid: int
+    group: int
+
+
+def shell() -> str:
+    return "bash" if os.path.exists("/bin/bash") else "sh"
+
+
+class Processes:
+    def __init__(self, loop: Loop, groups: Groups) -> None:
+        self._loop = loop
+        self._groups = groups
+        self._serial = itertools.count(1)
+        self._running: set[Process] = set()
+        self._callers_groups: dict[int, bool] = {}
+        """Groups that may hold a caller's process, and whether their first has exited."""
+
+    def start(
+        self, program: Program, streams: list[int], on_exit: Callable[[int], None]
+    ) -> Process:
+        """If its input is a terminal, that becomes its controlling one."""
+        self._groups.create(group := next(self._serial))
+        try:
+            if (pid := os.fork()) == 0:
+                self._become(program, group, streams)
+        except OSError:
+            self._groups.remove(group)
+            raise
+        process, exited = Process(pid, group), os.pidfd_open(pid)
+        self._running.add(process)
+        self._callers_groups[group] = False
+        self._loop.watch(exited, READ, lambda: on_exit(self._reap(process, exited)))
+        return process
+
+    def _become(self, program: Program, group: int, streams: list[int]) -> NoReturn:
+        try:
+            for number, stream in enumerate(streams):
+                os.dup2(stream, number)
+            self._groups.join(group)
+            os.setsid()
+            if os.isatty(0):
+                fcntl.ioctl(0, _TIOCSCTTY, 0)
+            # Python ignores these two, and ignored signals survive an exec.
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+            signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+            os.chdir(program.cwd)
+            argv = [shell(), "-c", program.argv] if isinstance(program.argv, str) else program.argv
+            os.execvpe(argv[0], argv, _ENVIRONMENT | program.env)
+        except Exception as error:
+            os.write(2, f"cannot start the command: {error}\n".encode(errors="replace"))
+        finally:
+            os._exit(127)
+
+    def _reap(self, process: Process, exited: int) -> int:
+        self._loop.unwatch(exited)
+        os.close(exited)
+        self._running.remove(process)
+        code = os.waitstatus_to_exitcode(os.waitpid(process.pid, 0)[1])
+        if self._groups.remove(process.group):
+            self._callers_groups.pop(process.group, None)
+        elif process.group in self._callers_groups:
+            self._callers_groups[process.group] = True
+        return 128 - code if code < 0 else code
+
+    def signal(self, process: Process, number: int) -> None:
+        if process in self._running:
+            os.kill(process.pid, number)
+
+    def kill(self, process: Process) -> None:
+        """Ends a running process, and all that it started."""
+        if process in self._running:
+            # It may not have joined its group yet.
+            os.kill(process.pid, signal.SIGKILL)
+            self._groups.kill(process.group)
+
+    def kill_all(self) -> Reply:
+        self._groups.kill(None)
+        return {}, b""
+
+    def adopt(self) -> Reply:
+        """What is running now is part of the machine, and no longer keeps it busy."""
+        self._callers_groups.clear()
+        return {}, b""
+
+    def is_busy(self) -> bool:
+        while self._callers_groups:
+            group, has_exited = next(iter(self._callers_groups.items()))
+            if not (has_exited and self._groups.remove(group)):
+                return True
+            del self._callers_groups[group]
+        return False
