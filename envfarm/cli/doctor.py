@@ -1,11 +1,15 @@
 """`envfarm doctor`."""
 
+from typing import Annotated
+
 import typer
 
 from envfarm.cli.text import printable
 
 
-def doctor() -> None:
+def doctor(
+    backend: Annotated[str, typer.Option(metavar="NAME", help="The backend to try.")] = "auto",
+) -> None:
     """Check that this host can run VMs and train. Exits with 1 if VMs cannot run."""
     from envfarm.cli.display import Display
     from envfarm.cli.interrupts import run_until_signal
@@ -16,10 +20,10 @@ def doctor() -> None:
 
     async def report() -> None:
         nonlocal failed
-        async for finding in check_host():
+        async for finding in check_host(backend):
             failed |= finding.verdict is Verdict.FAIL
             print(
-                f"{finding.verdict:<5} {finding.subject:<20} {printable(finding.detail)}",
+                f"{finding.verdict:<5} {finding.subject:<24} {printable(finding.detail)}",
                 flush=True,
             )
 

@@ -26,7 +26,9 @@ def run(
     ] = None,
     group_size: Annotated[int | None, typer.Option(metavar="N", help="Rollouts per task.")] = None,
     steps: Annotated[int | None, typer.Option(metavar="N", help="Train for N steps.")] = None,
-    backend: Annotated[str | None, typer.Option(metavar="NAME", help="auto or qemu.")] = None,
+    backend: Annotated[
+        str | None, typer.Option(metavar="NAME", help="auto, firecracker, qemu or process.")
+    ] = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="The run directory.")] = None,
     assignments: Assignments = None,
 ) -> None:

@@ -1,7 +1,6 @@
 """The checks behind `envfarm doctor`. Each fault comes with its remedy."""
 
 import os
-import resource
 import shutil
 from collections.abc import AsyncIterator, Iterator
 from enum import StrEnum
@@ -9,16 +8,16 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from envfarm.errors import FarmError, GuestError
-from envfarm.farm import host
+from envfarm.farm import host, limits
+from envfarm.farm.architecture import architecture
 from envfarm.farm.farm import Farm
 from envfarm.paths import home
 
 _LEAST_DISK_GIB = 3
 _LEAST_MEMORY_GIB = 4
-_DESCRIPTORS_PER_VM = 4
+_PARKED_MIB = 16
+_MOST_PTRACE_SCOPE = 1
 
 
 class Verdict(StrEnum):
@@ -33,22 +32,31 @@ class Finding(NamedTuple):
     detail: str
 
 
-async def check_host() -> AsyncIterator[Finding]:
-    findings = [*_programs(), _cache(), *_capacity(), _training()]
+async def check_host(backend: str) -> AsyncIterator[Finding]:
+    farm = Farm(backend)
+    findings = [*_programs(), *_backends(), _cache(), *_capacity(), *_kernel(), _training()]
     for finding in findings:
         yield finding
     if all(finding.verdict is not Verdict.FAIL for finding in findings):
-        yield await _boot()
+        yield await _boot(farm)
 
 
 def _programs() -> Iterator[Finding]:
+    for program, package in host.PACKAGES.items():
+        path = host.find(program)
+        yield Finding(Verdict.OK if path else Verdict.FAIL, program, path or f"install {package}")
+
+
+def _backends() -> Iterator[Finding]:
+    """Any one is enough."""
     try:
-        host.check_platform()
+        table = architecture()
     except FarmError as error:
         yield Finding(Verdict.FAIL, "platform", str(error))
-    for program, package in host.PACKAGES.items():
-        path = shutil.which(program)
-        yield Finding(Verdict.OK if path else Verdict.FAIL, program, path or f"install {package}")
+        return
+    for program, package in ((table.qemu_program, table.qemu_package), ("bwrap", "bubblewrap")):
+        path = host.find(program)
+        yield _advice(program, path or "missing", bool(path), f"for its backend, install {package}")
 
 
 def _cache() -> Finding:
@@ -68,14 +76,23 @@ def _cache() -> Finding:
 
 
 def _capacity() -> Iterator[Finding]:
-    memory, cpus = psutil.virtual_memory().available / 2**30, len(os.sched_getaffinity(0))
+    memory, cpus = limits.available_mib() / 1024, len(os.sched_getaffinity(0))
     capacity = f"{cpus} CPUs, {memory:.1f} GiB available"
     yield _advice(
         "capacity", capacity, memory >= _LEAST_MEMORY_GIB, f"the demo needs {_LEAST_MEMORY_GIB}"
     )
-    files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    room = f"hard limit {files}, room for {files // _DESCRIPTORS_PER_VM} VMs"
-    yield _advice("open files", room, files >= 1024, "raise it with ulimit -Hn")
+    fit_in_memory = int(memory * 1024) // _PARKED_MIB
+    for limit in limits.hard_limits():
+        room = f"hard limit {limit.value}, room for {limit.vms} VMs in memory"
+        remedy = f"{fit_in_memory} would fit, so {limit.remedy}"
+        yield _advice(limit.name, room, limit.vms >= fit_in_memory, remedy)
+
+
+def _kernel() -> Iterator[Finding]:
+    if scope := limits.read_number(Path("/proc/sys/kernel/yama/ptrace_scope")):
+        may_read = scope <= _MOST_PTRACE_SCOPE + (os.geteuid() == 0)
+        remedy = f"snapshots read a VMM's memory, so set it to {_MOST_PTRACE_SCOPE} with sysctl"
+        yield _advice("kernel.yama.ptrace_scope", str(scope), may_read, remedy)
     counted = Path("/proc/self/schedstat").exists()
     state = "available" if counted else "missing"
     yield _advice("scheduler statistics", state, counted, "a busy host will eat into deadlines")
@@ -97,10 +114,11 @@ def _advice(subject: str, fact: str, is_fine: bool, remedy: str) -> Finding:
     )
 
 
-async def _boot() -> Finding:
+async def _boot(farm: Farm) -> Finding:
     try:
-        async with Farm() as farm, farm.restore(await farm.snapshot("python")) as vm:
+        async with farm, farm.restore(await farm.snapshot("python")) as vm:
             kernel = (await vm.exec(["uname", "-r"])).stdout.decode().strip()
+            description = farm.description
     except (FarmError, GuestError) as error:
         return Finding(Verdict.FAIL, "VMs", str(error))
-    return Finding(Verdict.OK, "VMs", f"{farm.description}; a clone ran Linux {kernel}")
+    return Finding(Verdict.OK, "VMs", f"{description}; a clone ran Linux {kernel}")

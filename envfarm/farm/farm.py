@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple, Self
 
-import psutil
-
 from envfarm import scratch
 from envfarm.config import FarmConfig
 from envfarm.errors import FarmError
-from envfarm.farm import host
+from envfarm.farm import host, limits
 from envfarm.farm.admission import FIRST_FORECAST_MIB, MemoryBudget, State
 from envfarm.farm.backends.choice import check_backend, open_backend
 from envfarm.farm.backends.protocol import Backend
@@ -65,17 +63,15 @@ class Farm:
         sizes |= {"vm_memory_mib": vm_memory_mib, "vm_disk_mib": vm_disk_mib}
         self._config = validate(FarmConfig, {"backend": backend, **sizes}, "farm")
         check_backend(backend)
-        available_mib = psutil.virtual_memory().available >> 20
         self._slots = CpuSlots(cpu_slots or len(os.sched_getaffinity(0)))
-        self._budget = MemoryBudget(
-            memory_mib or max(FIRST_FORECAST_MIB, available_mib * 3 // 4), self._slots.count + 1
-        )
+        budget_mib = memory_mib or max(FIRST_FORECAST_MIB, limits.available_mib() * 3 // 4)
+        self._budget = MemoryBudget(budget_mib, self._slots.count + 1)
         self._parts: _Parts | None = None
 
     async def __aenter__(self) -> Self:
         host.check_platform()
         host.require("setpriv")
-        host.raise_soft_limits()
+        limits.raise_soft_limits()
         scratch.sweep()
         runtime = await get_runtime()
         backend = await open_backend(self._config.backend, runtime)

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import resource
 import shutil
 import signal
 import tempfile
@@ -40,12 +39,6 @@ def require(program: str, package: str = "") -> str:
         return path
     package = package or PACKAGES[program]
     raise FarmError(f"{program} is not installed; it is in the package {package}")
-
-
-def raise_soft_limits() -> None:
-    for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC):
-        _, hard = resource.getrlimit(limit)
-        resource.setrlimit(limit, (hard, hard))
 
 
 def require_disk_space(folder: Path, size: int = _LEAST_FREE_BYTES) -> None:

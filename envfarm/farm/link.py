@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 
 from envfarm.errors import FarmError
+from envfarm.farm import host
 from envfarm.farm.backends.protocol import Machine
 from envfarm.farm.channel import Pending
 from envfarm.farm.residence import Residence
@@ -98,7 +99,9 @@ class Link:
             await self._line.hold()
             try:
                 await self.machine.save(folder, lasting)
-            except OSError as error:
+            except (FarmError, OSError) as error:
+                # A VMM's own message seldom names this cause.
+                host.require_disk_space(folder)
                 raise FarmError(f"cannot write a snapshot: {error}") from error
             finally:
                 self._line.check()

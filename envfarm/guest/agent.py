@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable
 
-from envfarm.guest import files, protocol, search, trees
+from envfarm.guest import editing, files, protocol, search, trees
 from envfarm.guest.caller import Caller, Deferred, Immediate
 from envfarm.guest.commands import Commands
 from envfarm.guest.groups import Groups
@@ -41,6 +41,7 @@ class Agent:
             "service_status": commands.service_status,
             "read": files.read,
             "write": files.write,
+            "edit": editing.edit,
             "list": files.list_directory,
             "glob": search.find_paths,
             "grep": search.find_lines,

@@ -3,20 +3,26 @@
 import errno
 import os
 import stat
+from contextlib import suppress
 from io import BufferedReader
 
 from envfarm.guest.protocol import Reply
 
 
-def open_regular(path: str, flags: int) -> int:
+def open_sized(path: str, flags: int) -> tuple[int, int]:
+    """A descriptor, and the file's size. Under emulation, a file object costs more than its I/O."""
     descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o644)
-    mode = os.fstat(descriptor).st_mode
-    if stat.S_ISREG(mode):
-        return descriptor
+    status = os.fstat(descriptor)
+    if stat.S_ISREG(status.st_mode):
+        return descriptor, status.st_size
     os.close(descriptor)
-    if stat.S_ISDIR(mode):
+    if stat.S_ISDIR(status.st_mode):
         raise OSError(errno.EISDIR, "Is a directory")
     raise OSError(errno.EINVAL, "Not a regular file")
+
+
+def open_regular(path: str, flags: int) -> int:
+    return open_sized(path, flags)[0]
 
 
 def open_to_read(path: str) -> BufferedReader:
@@ -24,10 +30,26 @@ def open_to_read(path: str) -> BufferedReader:
 
 
 def read(path: str, offset: int, size: int) -> Reply:
-    with open_to_read(path) as file:
-        if offset:
-            file.seek(offset)
-        return {}, file.read(size) or b""
+    descriptor, file_size = open_sized(path, os.O_RDONLY)
+    try:
+        # A file in /proc claims to be empty.
+        wanted = min(size, max(file_size - offset, 0)) if file_size else size
+        return {}, read_up_to(descriptor, wanted, offset)
+    finally:
+        os.close(descriptor)
+
+
+def read_up_to(descriptor: int, size: int, offset: int) -> bytes:
+    data = b""
+    with suppress(BlockingIOError):
+        while len(data) < size and (more := os.pread(descriptor, size - len(data), offset)):
+            data, offset = data + more, offset + len(more)
+    return data
+
+
+def write_all(descriptor: int, data: bytes, offset: int) -> None:
+    while (written := os.pwrite(descriptor, data, offset)) < len(data):
+        data, offset = data[written:], offset + written
 
 
 def write(path: str, append: bool, data: bytes = b"") -> Reply:

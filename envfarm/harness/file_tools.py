@@ -1,11 +1,13 @@
 """Tools that read and change one file. The agent serves them without starting a process."""
 
 import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 from pydantic import Field
 
-from envfarm.farm.vm import VM
+from envfarm.farm.vm import absolute
 from envfarm.harness.tool import MAX_OUTPUT_CHARS, Tool, ToolContext, ToolError
 
 MAX_FILE_BYTES = 4 << 20
@@ -25,7 +27,8 @@ class ReadFile(Tool):
     limit: int = Field(default=2000, ge=1, description="The most lines to show.")
 
     async def run(self, context: ToolContext) -> str:
-        data = await _read(context.vm, self.path)
+        with _naming_the_limit(self.path):
+            data = await context.vm.read(self.path, max_bytes=MAX_FILE_BYTES)
         if b"\0" in data:
             raise ToolError(f"{self.path} is a binary file of {len(data)} bytes.")
         return numbered_lines(data, max(self.offset, 1), self.limit)
@@ -52,14 +55,20 @@ class EditFile(Tool):
     new: str = Field(description="The text to put in its place.")
 
     async def run(self, context: ToolContext) -> str:
-        data = await _read(context.vm, self.path)
-        await context.vm.write(self.path, replace_once(data, self.old, self.new))
+        if self.old == self.new:
+            raise ToolError("`old` and `new` are the same.")
+        old, new, path = self.old.encode(), self.new.encode(), absolute(self.path)
+        with _naming_the_limit(self.path):
+            await context.vm.link.call(
+                "edit", old + new, path=path, split=len(old), max_bytes=MAX_FILE_BYTES
+            )
         return f"Edited {self.path}."
 
 
-async def _read(vm: VM, path: str) -> bytes:
+@contextmanager
+def _naming_the_limit(path: str) -> Iterator[None]:
     try:
-        return await vm.read(path, max_bytes=MAX_FILE_BYTES)
+        yield
     except OSError as error:
         if error.errno == errno.EFBIG:
             raise ToolError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB. Use shell.") from None
@@ -84,32 +93,3 @@ def numbered_lines(data: bytes, first: int, limit: int) -> str:
     if (following := first + len(shown)) <= len(lines):
         shown.append(f"[The file has {len(lines)} lines. Go on with offset={following}.]")
     return "\n".join(shown)
-
-
-def replace_once(data: bytes, old: str, new: str) -> bytes:
-    """Works on bytes, so that everything outside the match stays as it was."""
-    if old == new:
-        raise ToolError("`old` and `new` are the same.")
-    # The model sees LF line ends, whatever the file has.
-    text, wanted = _with_lf(data), _with_lf(old.encode())
-    start = text.find(wanted)
-    if start < 0:
-        raise ToolError("`old` is not in the file. Read the file, and copy the text exactly.")
-    if text.find(wanted, start + 1) >= 0:
-        raise ToolError("`old` occurs more than once. Include more of the lines around it.")
-    start, end = _offset_in(data, text, start), _offset_in(data, text, start + len(wanted))
-    replacement = new.encode()
-    if 2 * data.count(b"\r\n") > data.count(b"\n"):
-        replacement = _with_lf(replacement).replace(b"\n", b"\r\n")
-    return data[:start] + replacement + data[end:]
-
-
-def _with_lf(data: bytes) -> bytes:
-    return data.replace(b"\r\n", b"\n")
-
-
-def _offset_in(data: bytes, text: bytes, offset: int) -> int:
-    """Maps an offset in `text`, which is `data` with LF line ends, back to `data`."""
-    rest_of_data = data.split(b"\n", text.count(b"\n", 0, offset))[-1]
-    column = offset - (text.rfind(b"\n", 0, offset) + 1)
-    return len(data) - len(rest_of_data) + column

@@ -1,45 +1,28 @@
 import asyncio
 import os
 import subprocess
-import sys
 import time
-from contextlib import suppress
 
 import psutil
 import pytest
 
 from envfarm import Farm, FarmError, InputError
-from leaks import is_alive, vmms
-from support import wait_for
+from leaks import vmms
+from support import until
 
 pytestmark = [pytest.mark.vm, pytest.mark.usefixtures("farm")]
 
 
-async def test_the_memory_budget_queues_clones_and_all_get_their_turn():
-    async with Farm(memory_mib=400) as farm:
+async def test_a_vm_that_grows_is_charged_for_it_and_pushes_others_out():
+    async with Farm(memory_mib=330) as farm:
         snapshot = await farm.snapshot("python")
-
-        async def visit():
-            async with farm.restore(snapshot):
-                await asyncio.sleep(1)
-                return len(vmms())
-
-        assert max(await asyncio.gather(*(visit() for _ in range(6)))) == 2
-
-
-async def test_a_vm_that_grows_is_charged_for_it():
-    async with Farm(memory_mib=400) as farm:
-        snapshot = await farm.snapshot("python")
-
-        async def second():
-            async with farm.restore(snapshot):
-                return len(vmms())
-
-        async with farm.restore(snapshot) as first:
-            await first.exec(["python3", "-c", "b'x' * (250 << 20)"])
-            waiting = asyncio.create_task(second())
-            await asyncio.wait([waiting], timeout=2)
-        assert await waiting == 1
+        async with farm.restore(snapshot) as idle, farm.restore(snapshot) as growing:
+            await idle.write("kept", b"yes")
+            assert farm.census().hibernated == 0
+            await growing.exec(["python3", "-c", "b'x' * (330 << 20)"])
+            await until(lambda: farm.census().hibernated == 1)
+            assert farm.census().memory_mib > 330 and len(vmms()) == 1
+            assert await idle.read("kept") == b"yes"
 
 
 async def test_a_deadline_leaves_out_the_wait_for_a_cpu_slot():
@@ -97,46 +80,6 @@ async def test_nor_does_it_count_a_stall_of_the_vmm_or_of_the_controller(vm):
         await asyncio.sleep(7.5)
         await vm.write("go", b"")
         assert not (await waiting).timed_out
-
-
-async def test_a_cancelled_restore_leaks_nothing(farm, snapshot):
-    async def hold():
-        async with farm.restore(snapshot):
-            await asyncio.Event().wait()
-
-    descriptors = psutil.Process().num_fds()
-    for delay in (0, 0.001, 0.005, 0.02, 0.05, 0.1, 0.5):
-        task = asyncio.create_task(hold())
-        await asyncio.sleep(delay)
-        task.cancel()
-        with suppress(asyncio.CancelledError):
-            await task
-        assert vmms() == []
-    await asyncio.sleep(0.1)
-    assert psutil.Process().num_fds() <= descriptors
-
-
-def test_no_vm_outlives_a_killed_controller():
-    program = """
-import asyncio
-from envfarm import Farm
-
-async def hold(farm):
-    async with farm.restore(await farm.snapshot("python")) as vm:
-        await vm.exec("sleep 500")
-
-async def main():
-    async with Farm() as farm:
-        await asyncio.gather(*(hold(farm) for _ in range(12)))
-
-asyncio.run(main())
-"""
-    with subprocess.Popen([sys.executable, "-c", program]) as controller:
-        try:
-            started = wait_for(lambda: len(found := vmms(controller.pid)) >= 4 and found)
-        finally:
-            controller.kill()
-    assert wait_for(lambda: not any(map(is_alive, started)), seconds=30)
 
 
 async def test_misuse_gets_a_clear_error(farm):

@@ -1,6 +1,5 @@
 """The frame codec, and the host's distrust of what a guest sends."""
 
-import asyncio
 import socket
 
 import pytest
@@ -52,12 +51,25 @@ def raw(call_id, header):
 )
 async def test_a_bad_frame_breaks_the_channel(sent, complaint):
     near, far = socket.socketpair()
-    reader, writer = await asyncio.open_unix_connection(sock=near)
-    channel = Channel(reader, writer)
+    await (channel := Channel()).attach(near)
     _, reply = channel.send({"op": "read"})
     with far:
         far.sendall(sent)
         far.shutdown(socket.SHUT_WR)
-        assert complaint in await channel.broken
-    assert not reply.done()
-    writer.close()
+        assert await reply is None
+    assert complaint in channel.broken
+
+
+@given(st.lists(st.tuples(headers, st.binary()), max_size=5), st.integers(1, 50), st.randoms())
+async def test_replies_reach_their_calls_in_any_order_and_in_any_pieces(replies, size, random):
+    near, far = socket.socketpair()
+    await (channel := Channel()).attach(near)
+    calls = [channel.send({"op": "read"}) for _ in replies]
+    frames = [protocol.encode(id_, *reply) for (id_, _), reply in zip(calls, replies, strict=True)]
+    stream, received = b"".join(random.sample(frames, len(frames))), bytearray()
+    for start in range(0, len(stream), size):
+        received += stream[start : start + size]
+        channel.take_replies(received)
+    assert [pending.result() for _, pending in calls] == replies and not received
+    channel.detach()
+    far.close()

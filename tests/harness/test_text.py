@@ -5,8 +5,9 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from envfarm.harness.file_tools import numbered_lines, replace_once
-from envfarm.harness.tool import MAX_OUTPUT_CHARS, ToolError
+from envfarm.guest.editing import replace_once
+from envfarm.harness.file_tools import numbered_lines
+from envfarm.harness.tool import MAX_OUTPUT_CHARS
 from envfarm.harness.toolbox import SCHEMAS
 
 text = st.text("ab \t\né", max_size=12)
@@ -20,7 +21,7 @@ def test_an_edit_keeps_line_ends_and_all_other_bytes(before, inner, new, after, 
     def saved(middle):
         return b"\xff" + (before + middle + after).replace("\n", line_end).encode()
 
-    assert replace_once(saved(old), old, new) == saved(new)
+    assert replace_once(saved(old), old.encode(), new.encode()) == saved(new)
 
 
 @pytest.mark.parametrize(
@@ -32,8 +33,8 @@ def test_an_edit_keeps_line_ends_and_all_other_bytes(before, inner, new, after, 
     ],
 )
 def test_an_edit_that_is_not_exact_is_refused(data, old, complaint):
-    with pytest.raises(ToolError, match=complaint):
-        replace_once(data, old, "new")
+    with pytest.raises(ValueError, match=complaint):
+        replace_once(data, old.encode(), b"new")
 
 
 def test_reading_shows_a_window_and_how_to_go_on():

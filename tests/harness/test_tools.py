@@ -61,6 +61,8 @@ async def test_each_bad_call_gets_a_useful_message(call, vm):
     assert await call("list_dir", path="blob") == "Error: blob: Not a directory."
     assert "binary file" in await call("read_file", path="blob")
     assert "over 4 MiB" in await call("read_file", path="huge")
+    assert "over 4 MiB" in await call("edit_file", path="huge", old="a", new="b")
+    assert "blob: `old` is not in the file" in await call("edit_file", path="blob", old="a", new="")
     assert "Not a valid regular expression" in await call("grep", pattern="(")
     assert "null byte" in await call("read_file", path="a\0b")
     assert "too long" in await call("shell", command="x" * 200_000)

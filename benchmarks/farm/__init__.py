@@ -1,0 +1,1 @@
+"""The farm's speed and density: `python -m benchmarks.farm`."""
