@@ -1,7 +1,17 @@
 """Keeps each command and all that it starts together, so that they can be ended together."""
 
 import os
+import select
+import signal
+from contextlib import suppress
 from typing import Protocol
+
+from envfarm.guest import linux
+
+_RLIMIT_LOCKS = 10
+# A process in another group that forks without end must not hold up the agent.
+_MOST_SWEEPS = 1000
+_EXIT_MILLISECONDS = 5000
 
 
 class Groups(Protocol):
@@ -43,6 +53,67 @@ class Cgroups:
             os.write(descriptor, value)
         finally:
             os.close(descriptor)
+
+
+class MarkedGroups:
+    """Needs no cgroups. A process's group is its limit on file locks, which Linux ignores.
+
+    Children inherit it through fork, exec and setsid, and a sandbox cannot raise it again.
+    """
+
+    def __init__(self, proc: int) -> None:
+        """`proc` is an open /proc of the agent's own PID namespace."""
+        self._proc = proc
+        self._unmarked = min(linux.hard_limit(0, _RLIMIT_LOCKS), 1 << 31)
+
+    def create(self, group: int) -> None:
+        pass
+
+    def join(self, group: int) -> None:
+        linux.set_limit(_RLIMIT_LOCKS, self._unmarked - group)
+
+    def kill(self, group: int | None) -> None:
+        """Looks again until no process is new, since one may fork just before it is killed."""
+        seen: set[int] = set()
+        killed = []
+        for _ in range(_MOST_SWEEPS):
+            if not (new := self._pids() - seen):
+                break
+            seen |= new
+            for pid in new:
+                if self._is_in(group, pid):
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)
+                        killed.append(pid)
+        for pid in killed:
+            if not _exits_soon(pid):
+                break
+
+    def remove(self, group: int) -> bool:
+        return not any(self._is_in(group, pid) for pid in self._pids())
+
+    def _pids(self) -> set[int]:
+        return {int(name) for name in os.listdir(self._proc) if name.isdigit()}
+
+    def _is_in(self, group: int | None, pid: int) -> bool:
+        try:
+            mark = self._unmarked - linux.hard_limit(pid, _RLIMIT_LOCKS)
+        except ProcessLookupError:
+            return False
+        return mark > 0 if group is None else mark == group
+
+
+def _exits_soon(pid: int) -> bool:
+    try:
+        exited = os.pidfd_open(pid)
+    except OSError:
+        return True
+    try:
+        poller = select.poll()
+        poller.register(exited, select.POLLIN)
+        return bool(poller.poll(_EXIT_MILLISECONDS))
+    finally:
+        os.close(exited)
 
 
 def _name(group: int) -> str:

@@ -8,8 +8,19 @@ MS_NOATIME = 0x400
 MS_BIND = 0x1000
 MS_MOVE = 0x2000
 
+CLONE_NEWNS = 0x20000
+CLONE_NEWUTS = 0x4000000
+CLONE_NEWIPC = 0x8000000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
+
+_MS_REC = 0x4000
 _MNT_DETACH = 0x2
-_CLONE_NEWPID = 0x20000000
+_AT_FDCWD = -100
+# The same on every architecture.
+_SYS_MOUNT_SETATTR = 442
+_MOUNT_ATTR_RDONLY = 0x1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -22,6 +33,20 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
     _check(result, f"mount {target}")
 
 
+def bind(source: str, target: str) -> None:
+    """Takes the mounts below `source` along. `target` must exist, and may be a file."""
+    flags = ctypes.c_ulong(MS_BIND | _MS_REC)
+    _check(_libc.mount(source.encode(), target.encode(), None, flags, None), f"bind {target}")
+
+
+def make_read_only(path: str) -> None:
+    """Unlike a remount, this leaves the mount's other flags as they are."""
+    attributes = (ctypes.c_uint64 * 4)(_MOUNT_ATTR_RDONLY)
+    size = ctypes.c_size_t(ctypes.sizeof(attributes))
+    result = _libc.syscall(_SYS_MOUNT_SETATTR, _AT_FDCWD, path.encode(), 0, attributes, size)
+    _check(result, f"mount_setattr {path}")
+
+
 def pivot_root(path: str) -> None:
     """Makes `path` the root and drops the old one."""
     os.chdir(path)
@@ -30,8 +55,22 @@ def pivot_root(path: str) -> None:
     os.chdir("/")
 
 
-def put_children_in_new_pid_namespace() -> None:
-    _check(_libc.unshare(_CLONE_NEWPID), "unshare")
+def unshare(namespaces: int) -> None:
+    _check(_libc.unshare(namespaces), "unshare")
+
+
+def set_domain_name(name: bytes) -> None:
+    _check(_libc.setdomainname(name, ctypes.c_size_t(len(name))), "setdomainname")
+
+
+def hard_limit(pid: int, resource: int) -> int:
+    limits = (ctypes.c_uint64 * 2)()
+    _check(_libc.prlimit(pid, resource, None, limits), "prlimit")
+    return int(limits[1])
+
+
+def set_limit(resource: int, value: int) -> None:
+    _check(_libc.prlimit(0, resource, (ctypes.c_uint64 * 2)(value, value), None), "prlimit")
 
 
 def load_module(path: str) -> None:

@@ -43,8 +43,13 @@ def mount_devices(dev: str, make_device: Callable[[str, str], None]) -> None:
 
 
 def enter(root: str, on_proc_mounted: Callable[[str], None] = lambda proc: None) -> None:
+    start_init(f"{root}/proc", on_proc_mounted)
+    move_into(root)
+    write_host_files()
+
+
+def move_into(root: str) -> None:
     _stop_importing()
-    _start_init(f"{root}/proc", on_proc_mounted)
     linux.pivot_root(root)
     _name_the_machine()
     # Spares every clone and every fork from copying pages that the collector would touch.
@@ -57,17 +62,20 @@ def _stop_importing() -> None:
     sys.meta_path.clear()
 
 
-def _name_the_machine() -> None:
-    socket.sethostname("dev")
+def write_host_files() -> None:
     write_text("/etc/hostname", "dev\n")
     write_text("/etc/hosts", "127.0.0.1 localhost dev\n::1 localhost\n")
+
+
+def _name_the_machine() -> None:
+    socket.sethostname("dev")
     with socket.socket() as control:
         fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
 
 
-def _start_init(proc: str, on_proc_mounted: Callable[[str], None]) -> None:
+def start_init(proc: str, on_proc_mounted: Callable[[str], None] = lambda proc: None) -> None:
     """Starts PID 1 of the namespace that all commands share. It only reaps orphans."""
-    linux.put_children_in_new_pid_namespace()
+    linux.unshare(linux.CLONE_NEWPID)
     ready, report_ready = os.pipe()
     if os.fork() == 0:
         linux.mount("proc", proc, "proc")
