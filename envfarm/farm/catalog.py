@@ -129,7 +129,12 @@ class Catalog:
             if self._saves_processes:
                 steps.append(launch)
             start = partial(self._host.restore, Snapshot(base, park=False))
-            return Saved(base.spec, await _cached(key, start, steps), self._origin, relaunch)
+            saved = Saved(base.spec, await _cached(key, start, steps), self._origin, relaunch)
+            if relaunch:
+                # A service that cannot start fails here, as it does where processes are saved.
+                async with self._host.restore(Snapshot(saved)):
+                    pass
+            return saved
 
         return await self._once(key := cache.key(base.folder.path.name, identity), build)
 
