@@ -1,4 +1,4 @@
-"""Whether the demo's gain is real: `python -m benchmarks.learning`.
+"""Whether the demo's gain is real: `python -m benchmarks.learning [RUN OPTION]...`.
 
 Each seed mid-trains its own model, and is run with true rewards and with both controls.
 """
@@ -20,18 +20,19 @@ STEPS = 40
 LEAST_GAIN = 0.35
 # Shuffled rewards make the weights wander, so one run can drift either way. The mean should not.
 MOST_SHUFFLED_GAIN = 0.1
+RUN = (*ENVFARM, "run", *sys.argv[1:])
 
 
 def train(out: Path, seed: int, trainer: str) -> list[Estimate]:
     settings = (f"seed={seed}", f"midtrain.seed={seed}", f"train.trainer={trainer}")
-    measure([*ENVFARM, "run", "--steps", STEPS, "--out", out, *(f"--set={s}" for s in settings)])
+    measure([*RUN, "--steps", STEPS, "--out", out, *(f"--set={s}" for s in settings)])
     return success(out)
 
 
 def with_wrong_file(out: Path, checkpoint: Path) -> Estimate:
     policy = f"{controls.__file__}:WrongFile:{checkpoint}"
     settings = ("limits.turns=4", "sampling.turn_tokens=24", "sampling.threads=1")
-    command = [*ENVFARM, "run", "--tasks", f"{controls.BUGFIX}:heldout", "--policy", policy]
+    command = [*RUN, "--tasks", f"{controls.BUGFIX}:heldout", "--policy", policy]
     measure([*command, "--out", out, *(f"--set={setting}" for setting in settings)])
     return success(out, Phase.EVAL)[0]
 

@@ -62,8 +62,11 @@ def test_a_full_disk_is_the_farms_fault_and_leaks_nothing(snapshot, tmp_path):
     spec = snapshot.saved.spec
     entries = [snapshot.saved.folder, spec.image.entry, *spec.runtime.entries]
     folders = [entry.path.relative_to(home()) for entry in entries]
+    # On tmpfs alone, even reading a hole in a mapped file takes space.
     script = """mount -t tmpfs -o size=1g tmpfs "$ENVFARM_HOME"
-        cp -a --parents "${@:3}" "$ENVFARM_HOME"; exec "$1" "$2" """
+        cp -a --parents "${@:3}" "$ENVFARM_HOME"
+        cp -a --parents --sparse=never "$3/memory" "$ENVFARM_HOME"
+        exec "$1" "$2" """
     program = Path(__file__).with_name("on_a_full_disk.py")
     result = subprocess.run(
         ["unshare", "-rm", "bash", "-ec", script, "-", sys.executable, program, *folders],

@@ -87,7 +87,9 @@ class Child:
         await asyncio.wait([self.exited], timeout=1)
         if not self.exited.done():
             return f"{self._name} does not answer"
-        if (code := self.exited.result()) < 0:
+        if (code := self.exited.result()) == -signal.SIGBUS:
+            return f"{self._name} got SIGBUS: the host's disk is full, or the cache was cut short"
+        if code < 0:
             return f"{self._name} was ended by {signal.Signals(-code).name}"
         return f"{self._name} exited with status {code}{self.last_words()}"
 
