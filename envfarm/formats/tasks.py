@@ -50,7 +50,8 @@ def _tasks_at(source: str) -> Iterator[Placed]:
 
 def _anchored(task: Task, base: Path) -> Task:
     graders = [g.model_copy(update={"type": plugins.anchored(g.type, base)}) for g in task.graders]
-    return task.model_copy(update={"graders": graders})
+    image = str(base.absolute() / task.image) if task.image.endswith(".toml") else task.image
+    return task.model_copy(update={"graders": graders, "image": image})
 
 
 def _task_folders(path: Path) -> list[Path]:

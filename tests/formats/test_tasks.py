@@ -59,6 +59,11 @@ def test_a_folder_as_people_save_it_is_the_same_as_a_clean_one(tmp_path):
     assert tasks_in(messy) == tasks_in(clean)
 
 
+def test_a_recipes_path_starts_at_the_tasks_folder(tmp_path):
+    add_task_folder(tmp_path / "add", 'image = "my tools.toml"\n' + ADD_TOML)
+    assert tasks_in(tmp_path)[0].image == str(tmp_path / "add/my tools.toml")
+
+
 def test_links_are_kept_as_links_and_modes_are_normalised(tmp_path):
     workspace = add_task_folder(tmp_path) / "workspace"
     (workspace / "link").symlink_to("/etc/passwd")
