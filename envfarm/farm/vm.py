@@ -3,7 +3,10 @@
 import errno
 import posixpath
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
+from os import PathLike
+from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, Field
 
@@ -15,6 +18,9 @@ from envfarm.farm.snapshot import Saved, Snapshot
 from envfarm.guest.protocol import Header, Reply
 from envfarm.scratch import Scratch
 from envfarm.task import WORKSPACE
+
+if TYPE_CHECKING:
+    from envfarm.farm.ssh.access import Access
 
 CHUNK_BYTES = 1 << 20
 MAX_OUTPUT_BYTES = 2 << 20
@@ -92,6 +98,19 @@ class VM:
         for offset in range(0, max(len(data), 1), CHUNK_BYTES):
             chunk = data[offset : offset + CHUNK_BYTES]
             await self.link.call("write", chunk, path=absolute(path), append=offset > 0)
+
+    def ssh(
+        self,
+        *,
+        authorized_keys: str | PathLike[str] | None = None,
+        host: str = "127.0.0.1",
+        port: int = 0,
+    ) -> AbstractAsyncContextManager["Access"]:
+        """Serves SSH into this VM, for the keys in a file or else for a throwaway key."""
+        from envfarm.farm.ssh.gateway import serve
+        from envfarm.farm.ssh.settings import read_settings
+
+        return serve(self, read_settings(authorized_keys, host, port))
 
     async def snapshot(self) -> Snapshot:
         """Captures memory, processes and disk. This VM goes on; restore the result to fork it."""

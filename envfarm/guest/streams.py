@@ -15,6 +15,9 @@ from envfarm.guest.caller import Caller
 from envfarm.guest.loop import READ, WRITE, Loop
 from envfarm.guest.protocol import STREAM_CHUNK_BYTES, Reply
 
+# As much as a pipe can be made to hold, by default.
+_MOST_LEFT_BYTES = 1 << 20
+
 
 class Streams:
     def __init__(self, loop: Loop) -> None:
@@ -28,6 +31,9 @@ class Streams:
         os.set_blocking(descriptor, False)
         self._descriptors[stream := next(self._serial)] = descriptor
         return stream
+
+    def is_open(self, stream: int) -> bool:
+        return stream in self._descriptors
 
     def descriptor(self, stream: int) -> int:
         if stream not in self._descriptors:
@@ -87,6 +93,15 @@ class Streams:
             if caller := self._waiting.pop((stream, event), None):
                 caller.fail(OSError(errno.EBADF, "The stream is closed"))
         return {}, b""
+
+    def finish(self, stream: int) -> bytes:
+        """Closes the stream, and returns what was waiting in it. A writer may still be there."""
+        rest = bytearray()
+        with suppress(OSError):
+            while len(rest) < _MOST_LEFT_BYTES and (data := _read(self.descriptor(stream))):
+                rest += data
+        self.close(stream)
+        return bytes(rest)
 
     def forget_callers(self) -> None:
         for stream in list(self._descriptors):

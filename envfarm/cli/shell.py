@@ -1,0 +1,158 @@
+"""`envfarm shell`."""
+
+import os
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from envfarm.cli.text import printable
+from envfarm.errors import GuestError, InputError
+
+if TYPE_CHECKING:
+    from envfarm.farm.farm import Farm
+    from envfarm.farm.ssh.settings import Settings
+    from envfarm.farm.vm import VM
+    from envfarm.task import Task
+
+_COMMAND = "envfarm.command"
+_MOST_LISTED_TASKS = 20
+
+_Use = Callable[["VM"], Awaitable[int]]
+
+
+class WithCommand(TyperCommand):
+    """Keeps the words after `--` apart, so that they are never taken for arguments."""
+
+    allow_extra_args = True
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        ctx.meta[_COMMAND] = args[split + 1 :]
+        if extra := super().parse_args(ctx, args[:split]):
+            raise InputError(f"unexpected argument '{extra[0]}'; a command goes after --")
+        return extra
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
+
+
+def shell(
+    context: typer.Context,
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="[TASKS | IMAGE]",
+            help="An image, a task folder, a folder of them, JSONL or file.py:function.",
+        ),
+    ] = "python",
+    task: Annotated[str | None, typer.Option(metavar="NAME", help="Which task of a set.")] = None,
+    backend: Annotated[
+        str, typer.Option(metavar="NAME", help="auto, firecracker, qemu or process.")
+    ] = "auto",
+    ssh: Annotated[bool, typer.Option("--ssh", help="Serve SSH until interrupted.")] = False,
+    host: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="For --ssh; by default 127.0.0.1.")
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(metavar="N", help="For --ssh; by default a free one.")
+    ] = None,
+    authorized_keys: Annotated[
+        str | None, typer.Option(metavar="FILE", help="For --ssh; by default a throwaway key.")
+    ] = None,
+) -> None:
+    """Open a terminal, or run a command, in a fresh VM of a task or an image."""
+    from envfarm.farm.farm import Farm
+
+    command: list[str] = context.meta[_COMMAND]
+    if ssh and command:
+        raise InputError("--ssh takes no command; give it to the ssh client")
+    if ssh:
+        from envfarm.farm.ssh.settings import read_settings
+
+        address = "127.0.0.1" if host is None else host
+        use = partial(_serve, read_settings(authorized_keys, address, port or 0))
+    elif (host, port, authorized_keys) != (None, None, None):
+        raise InputError("--host, --port and --authorized-keys need --ssh")
+    else:
+        use = partial(_attach, command)
+    raise typer.Exit(_in_a_vm(Farm(backend, warm=0), _find(source, task), use))
+
+
+def _find(source: str, name: str | None) -> "str | Task":
+    from envfarm import plugins
+    from envfarm.farm.images import bundled_recipes, recipe_for
+    from envfarm.formats.task_folder import SETTINGS, is_task_folder
+    from envfarm.formats.tasks import load_tasks
+
+    if os.path.basename(source) == SETTINGS:
+        source = os.path.dirname(source) or "."
+    is_path = os.path.exists(source) or "/" in source or source.endswith(".jsonl")
+    is_image = source.endswith(".toml") or not (is_path or plugins.is_file_reference(source))
+    # A folder that happens to be called `python` is no reason to refuse the default.
+    if is_image or (source in bundled_recipes() and not name and not is_task_folder(Path(source))):
+        if name is not None:
+            raise InputError(f"--task picks from a set of tasks, and '{source}' is not one")
+        recipe_for(source)
+        return source
+    return _pick({task.name: task for _, task in load_tasks(source)}, source, name)
+
+
+def _pick(tasks: dict[str, "Task"], source: str, name: str | None) -> "Task":
+    from envfarm.inputs import suggest
+
+    if name is None and len(tasks) > 1:
+        raise InputError(f"{source}: holds {len(tasks)} tasks; pick one, as in --task {min(tasks)}")
+    if name is None:
+        return next(iter(tasks.values()))
+    if name not in tasks:
+        hint = suggest(name, tasks)
+        is_short = len(tasks) <= _MOST_LISTED_TASKS or hint.endswith("?")
+        raise InputError(f"{source}: no task is called '{name}'{hint if is_short else ''}")
+    return tasks[name]
+
+
+def _in_a_vm(farm: "Farm", source: "str | Task", use: _Use) -> int:
+    from envfarm.cli.display import Display
+    from envfarm.cli.interrupts import run_until_signal
+    from envfarm.controller.progress import Progress
+
+    status, progress = 0, Progress()
+
+    async def work() -> None:
+        nonlocal status
+        async with AsyncExitStack() as stack:
+            with Display(progress), progress.stage("starting the VM"):
+                await stack.enter_async_context(farm)
+                vm = await stack.enter_async_context(farm.restore(await farm.snapshot(source)))
+            status = await use(vm)
+
+    return run_until_signal(work()) or status
+
+
+async def _attach(command: list[str], vm: "VM") -> int:
+    from envfarm.farm.ssh.console import attach
+
+    try:
+        return await attach(vm.link, command[0] if len(command) == 1 else command or None)
+    except OSError as error:
+        raise GuestError(f"cannot start a session: {error.strerror}") from None
+
+
+async def _serve(settings: "Settings", vm: "VM") -> int:
+    from envfarm.farm.ssh.gateway import serve
+
+    async with serve(vm, settings) as access, vm.link.pinned():
+        host_key = access.known_hosts.read_text().split(maxsplit=1)[1].strip()
+        print(
+            f"serving on {settings.address} port {access.port}; Ctrl-C ends the VM", file=sys.stderr
+        )
+        print(f"host key: {host_key}", file=sys.stderr)
+        print(printable(access.command), flush=True)
+        await vm.link.watch()
+    return 0
