@@ -47,7 +47,7 @@ def shell(
     source: Annotated[
         str,
         typer.Argument(
-            metavar="[TASKS | IMAGE]",
+            metavar="TASKS|IMAGE",
             help="An image, a task folder, a folder of them, JSONL or file.py:function.",
         ),
     ] = "python",

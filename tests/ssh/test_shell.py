@@ -85,6 +85,12 @@ class TestWithAVm:
         assert (result.returncode, result.stdout) == (9, b"two")
         assert result.stderr.endswith(data + BUGGY.encode())
 
+    def test_output_that_cannot_be_written_is_a_failure(self):
+        argv = [*ENVFARM, "shell", "--backend", "process", "--", "yes"]
+        with open("/dev/full", "wb") as full:
+            result = subprocess.run(argv, input=b"", stdout=full, stderr=PIPE)
+        assert result.returncode == 1 and b"output: No space left" in result.stderr
+
     def test_ssh_is_served_until_an_interrupt(self):
         with started(*ENVFARM, "shell", "--ssh", stdout=PIPE, text=True) as process:
             command = f"{process.stdout.readline().strip()} -n -oIdentityAgent=none hostname"

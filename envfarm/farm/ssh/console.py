@@ -9,9 +9,9 @@ import termios
 import tty
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
 from typing import TextIO
 
+from envfarm.errors import FarmError
 from envfarm.farm.link import Link
 from envfarm.farm.ssh.session import Session, Terminal, open_session
 from envfarm.farm.ssh.tasks import first_of
@@ -22,13 +22,15 @@ from envfarm.guest.protocol import STREAM_CHUNK_BYTES
 async def attach(link: Link, command: str | Sequence[str] | None) -> int:
     """Runs a command, or a login shell, and returns its exit status."""
     is_terminal = all(file and file.isatty() for file in (sys.stdin, sys.stdout))
-    visit = Visit(link)
+    visit, stdout, stderr = Visit(link), _Output(sys.stdout), _Output(sys.stderr)
     with _raw_terminal() if is_terminal else nullcontext() as terminal:
         opening = open_session(visit, command, terminal, {}, ends_at_exit=True)
         async with visit.staying(), opening as session:
-            run = session.run(_read, partial(_write, sys.stdout), partial(_write, sys.stderr))
+            run = session.run(_read, stdout.write, stderr.write)
             resizing = [_pass_sizes(session)] if terminal else []
             status = await first_of(run, link.watch(), *resizing)
+    stdout.check()
+    stderr.check()
     assert status is not None
     return status
 
@@ -73,6 +75,24 @@ async def _read() -> bytes:
     loop = asyncio.get_running_loop()
     await _until_ready(sys.stdin.fileno(), loop.add_reader, loop.remove_reader)
     return os.read(sys.stdin.fileno(), STREAM_CHUNK_BYTES)
+
+
+class _Output:
+    def __init__(self, file: TextIO | None) -> None:
+        self._file = file
+        self._failure: OSError | None = None
+
+    async def write(self, data: bytes) -> None:
+        try:
+            await _write(self._file, data)
+        except OSError as error:
+            self._failure = error
+            raise
+
+    def check(self) -> None:
+        """A reader that has had enough is no failure, but a full disk is."""
+        if self._failure and not isinstance(self._failure, BrokenPipeError):
+            raise FarmError(f"cannot write the command's output: {self._failure.strerror}")
 
 
 async def _write(file: TextIO | None, data: bytes) -> None:
