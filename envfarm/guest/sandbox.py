@@ -5,6 +5,7 @@ write to /proc and chmod devices with no capability at all, so those mounts are 
 """
 
 import os
+import signal
 import sys
 
 from envfarm.guest import linux, protocol, task_root
@@ -37,6 +38,7 @@ def main() -> None:
     _mount_task_root()
     task_root.start_init(f"{_ROOT}/proc")
     _protect_the_host()
+    _keep_ignored_signals_from_commands()
     linux.set_domain_name(b"(none)")
     agent = Agent(port, MarkedGroups(os.open("/proc", os.O_DIRECTORY)), reseed=None)
     # pivot_root refuses a locked mount, but accepts a bind mount of it.
@@ -46,6 +48,13 @@ def main() -> None:
         task_root.write_host_files()
     port.send(protocol.HELLO)
     agent.serve()
+
+
+def _keep_ignored_signals_from_commands() -> None:
+    """nohup and `&` leave some ignored. That survives an exec, and a handler does not."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def _mount_task_root() -> None:

@@ -91,6 +91,10 @@ class TestWithAVm:
             result = subprocess.run(argv, input=b"", stdout=full, stderr=PIPE)
         assert result.returncode == 1 and b"output: No space left" in result.stderr
 
+    def test_signals_that_envfarm_ignores_still_work_in_a_sandbox(self):
+        argv = ["nohup", *ENVFARM, "shell", "--backend", "process", "--", "kill -HUP $$"]
+        assert subprocess.run(argv, input=b"", stdout=PIPE).returncode == 128 + signal.SIGHUP
+
     def test_ssh_is_served_until_an_interrupt(self):
         with started(*ENVFARM, "shell", "--ssh", stdout=PIPE, text=True) as process:
             command = f"{process.stdout.readline().strip()} -n -oIdentityAgent=none hostname"
