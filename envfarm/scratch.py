@@ -8,6 +8,7 @@ import fcntl
 import itertools
 import os
 import shutil
+import subprocess
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -53,17 +54,13 @@ def dead_areas() -> Iterator[Path]:
 
 
 def remove_tree(path: Path) -> None:
-    """Also removes folders that a sandbox made unreadable."""
-    shutil.rmtree(path, ignore_errors=True)
-    if os.path.isdir(path) and not os.path.islink(path):
-        with suppress(OSError):
-            path.chmod(0o700)
-        for parent, folders, _ in os.walk(path):
-            for folder in map(Path(parent).joinpath, folders):
-                with suppress(OSError):
-                    if not folder.is_symlink():
-                        folder.chmod(0o700)
+    """Also removes folders that a sandbox made unreadable, or nested too deep for Python."""
+    with suppress(RecursionError):
         shutil.rmtree(path, ignore_errors=True)
+    if os.path.isdir(path) and not os.path.islink(path):
+        for program in (("chmod", "-R", "u+rwX"), ("rm", "-rf")):
+            with suppress(OSError):
+                subprocess.run([*program, "--", path], stderr=subprocess.DEVNULL, check=False)
 
 
 @cache
