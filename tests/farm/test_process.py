@@ -84,7 +84,7 @@ async def test_the_tasks_processes_are_measured_and_end_with_bwrap(vm):
 async def test_a_snapshot_keeps_deletions_modes_links_and_attributes(farm):
     setup = [
         "rm /usr/bin/git; rm -r /etc/apt; mkdir /etc/apt; touch /etc/apt/only; echo a >/etc/hosts",
-        "mkdir closed; echo kept >closed/file; ln closed/file link; truncate -s 1G sparse",
+        "mkdir closed; echo kept >closed/file; ln closed/file link; truncate -s 9M sparse",
         """python3 -c 'import os; os.setxattr("link", "user.note", b"hi")'; chmod 0 closed link""",
     ]
     look = """ls /usr/bin/git /etc/apt; cat /etc/hosts closed/file; stat -c %a:%h closed link

@@ -48,9 +48,9 @@ class ProcessBackend:
         return await ProcessMachine.start(spec.runtime, await self._image(spec), saved)
 
     async def _image(self, spec: MachineSpec) -> cache.Entry:
-        if spec.image.entry not in self._unpacked:
-            self._unpacked[spec.image.entry] = await process_files.unpacked(spec.image)
-        return self._unpacked[spec.image.entry]
+        if not ((entry := self._unpacked.get(spec.image.entry)) and entry.is_intact()):
+            entry = self._unpacked[spec.image.entry] = await process_files.unpacked(spec.image)
+        return entry
 
 
 async def _probe(runtime: Runtime) -> None:

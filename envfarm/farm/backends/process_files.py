@@ -64,6 +64,8 @@ async def _run(
 
 
 def bubblewrap(*arguments: str | Path) -> list[str]:
+    """The command is PID 1 of its namespace, so all that it starts ends with it."""
     # If bwrap is killed just after it forks, its child waits for ever. So it sets its own tether.
     untether = ("setpriv", "--pdeathsig", "clear")
-    return [*untether, "bwrap", "--die-with-parent", "--unshare-user", *map(str, arguments)]
+    options = ("--die-with-parent", "--unshare-user", "--unshare-pid", "--as-pid-1")
+    return [*untether, "bwrap", *options, *map(str, arguments)]

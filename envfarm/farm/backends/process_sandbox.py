@@ -18,7 +18,7 @@ from envfarm.guest import sandbox, task_root
 
 _START_SECONDS = 120
 _OPTIONS = (
-    *("--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--as-pid-1"),
+    *("--unshare-net", "--unshare-ipc", "--unshare-uts"),
     *("--uid", "0", "--gid", "0", "--cap-add", "ALL", "--clearenv", "--chdir", "/"),
     *("--proc", "/proc", "--ro-bind-try", sandbox.TOPOLOGY, sandbox.TOPOLOGY),
     *("--dev-bind-try", "/dev/net/tun", "/dev/net/tun"),
