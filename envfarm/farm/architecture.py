@@ -3,16 +3,21 @@
 import ctypes
 import mmap
 import platform
+import struct
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import lz4.block
+
 from envfarm.errors import FarmError
 
 # rdtsc; shl rdx, 32; or rax, rdx; ret
 _READ_TIMESTAMP_COUNTER = bytes.fromhex("0f31 48c1e220 4809d0 c3")
+_LZ4_LEGACY_MAGIC = bytes.fromhex("02214c18")
+_LZ4_LEGACY_BLOCK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class Architecture:
     qemu_kernel_arguments: str
     emulated_kernel_arguments: str
     firecracker_kernel_arguments: str
+    unpack_kernel: Callable[[bytes], bytes]
+    """Turns the package's vmlinuz into what Firecracker boots."""
 
     def cpu_identity(self) -> list[object]:
         lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
@@ -57,6 +64,28 @@ def _x86_counter_khz() -> int:
     return (last_ticks - first_ticks) * 1_000_000 // (last_ns - first_ns)
 
 
+def _x86_unpack_kernel(image: bytes) -> bytes:
+    """The ELF file inside a bzImage, which the boot protocol's header points to."""
+    try:
+        setup_sectors, offset, length = struct.unpack_from("<B86xII", image, 0x1F1)
+        start = (setup_sectors + 1) * 512 + offset
+        # The unpacked size follows the payload.
+        return _unpack_lz4(image[start : start + length - 4])
+    except (struct.error, ValueError, lz4.block.LZ4BlockError) as error:
+        raise FarmError(f"cannot unpack the guest kernel: {error}") from None
+
+
+def _unpack_lz4(frame: bytes) -> bytes:
+    """The kernel uses the legacy frame, which the library cannot read."""
+    if not frame.startswith(_LZ4_LEGACY_MAGIC):
+        raise ValueError("it is not packed with LZ4")
+    blocks, end = [], len(_LZ4_LEGACY_MAGIC)
+    while (start := end + 4) < len(frame):
+        end = start + int.from_bytes(frame[end:start], "little")
+        blocks.append(lz4.block.decompress(frame[start:end], _LZ4_LEGACY_BLOCK_BYTES))
+    return b"".join(blocks)
+
+
 _TABLE = {
     "x86_64": Architecture(
         kernel_package="linux-image-cloud-amd64",
@@ -74,6 +103,7 @@ _TABLE = {
         # Calibrating the clock under emulation sometimes hangs.
         emulated_kernel_arguments="tsc_early_khz={khz} tsc=reliable no_timer_check",
         firecracker_kernel_arguments="reboot=k pci=off",
+        unpack_kernel=_x86_unpack_kernel,
     ),
 }
 

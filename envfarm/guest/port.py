@@ -55,7 +55,10 @@ class VsockPort(Port):
     def _accept(self) -> None:
         while True:
             with suppress(OSError), self._listener.accept()[0] as connection:
-                if connection.recv(1) == protocol.HELLO:
-                    connection.sendall(protocol.HELLO)
+                if connection.recv(1) != protocol.HELLO:
+                    continue
+                connection.sendall(protocol.HELLO)
+                # The host may have given up on this one. Only a request says that it has not.
+                if connection.recv(1, socket.MSG_PEEK):
                     self.descriptor = connection.detach()
                     return
