@@ -2,7 +2,6 @@
 
 import compileall
 import hashlib
-import io
 import py_compile
 import shutil
 import subprocess
@@ -11,6 +10,7 @@ import tarfile
 import tempfile
 import zipfile
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from fnmatch import fnmatch
 from importlib import metadata
 from pathlib import Path
@@ -25,11 +25,11 @@ from envfarm.farm.cpu_slots import CpuSlots
 from envfarm.farm.fleet import Fleet
 from envfarm.farm.images import get_image
 from envfarm.farm.runtime import get_runtime
-from envfarm.farm.trees import put_tree
 from support import ROOT
 
 MEMORY_MIB = 2560
 SITE = "usr/local/lib/python3.11/dist-packages"
+CACHE = "root/.cache/envfarm"
 CLIENT = "opt/firecracker-python"
 CLIENT_PACKAGES = ("firecracker-python==0.0.5", "requests==2.32.3", "requests-unixsocket==0.4.1")
 MODULES = ("irqbypass", "kvm", "kvm-amd")
@@ -70,20 +70,42 @@ class EmulatedHosts(QemuBackend):
 @asynccontextmanager
 async def emulated_host(*layers):
     """Each layer is a cache entry with a `files.tar` to lay over the python image."""
-    runtime, image = await get_runtime(), await get_image("python")
+    runtime = await get_runtime()
     layers = [await debian_layer(BASE), await dependencies_layer(), *layers]
     await (backend := EmulatedHosts()).prepare(runtime)
     fleet = Fleet(backend, MemoryBudget(2 * MEMORY_MIB, 2), CpuSlots(1), 0)
-    async with fleet.boot(MachineSpec(runtime, image, 1, MEMORY_MIB, 8192)) as vm:
-        await put_tree(vm, "/workspace", {})
-        for layer in layers:
-            await unpack(vm, (layer.path / "files.tar").read_bytes(), "--skip-old-files")
-        await unpack(vm, archive(map(in_cache, (*runtime.entries, image.entry))))
-        await unpack(vm, checkout())
-        # The modules fit only if the cached kernel is Debian's current one.
-        load = [f"insmod $(find /lib/modules/$(uname -r) -name {name}.ko)" for name in MODULES]
-        await run(vm, " && ".join([*load, "mknod /dev/kvm c 10 232"]))
-        yield vm
+    with tempfile.TemporaryDirectory() as folder:
+        image = await host_image(Path(folder), runtime, layers)
+        async with fleet.boot(MachineSpec(runtime, image, 1, MEMORY_MIB, 8192)) as vm:
+            # The modules fit only if the cached kernel is Debian's current one.
+            load = [f"insmod $(find /lib/modules/$(uname -r) -name {m}.ko)" for m in MODULES]
+            await run(vm, " && ".join([*load, "mknod /dev/kvm c 10 232"]))
+            yield vm
+
+
+async def host_image(folder, runtime, layers):
+    """Packed out here, because unpacking the same files inside takes over a minute."""
+    image, root, disk = await get_image("python"), folder / "root", folder / "root.squashfs"
+    await host.run(["unsquashfs", "-no-xattrs", "-d", root, "-excludes", image.disk, "dev/*"])
+    for entry in layers:
+        gently = ("--skip-old-files", "--keep-directory-symlink")
+        await host.run(["tar", "-xf", entry.path / "files.tar", "-C", root, *gently])
+    for entry in (*runtime.entries, image.entry):
+        shutil.copytree(entry.path, root / CACHE / entry.path.parent.name / entry.path.name)
+    add_checkout(root)
+    await host.run(["mksquashfs", root, disk, "-comp", "lz4", "-all-root", "-mem", "256M"])
+    shutil.rmtree(root)
+    return replace(image, disk=disk)
+
+
+def add_checkout(root):
+    pip("install", "--no-deps", "--no-compile", f"--target={root / SITE}", ROOT)
+    precompile(root / SITE / "envfarm")
+    # Warming the image would take minutes under two layers of virtualisation.
+    recipe = root / SITE / "envfarm/_bundled/images/python.toml"
+    recipe.write_text(recipe.read_text().partition("\nwarm =")[0])
+    shutil.copytree(ROOT / "tests", root / "workspace/tests")
+    shutil.copy(ROOT / "pyproject.toml", root / "workspace")
 
 
 async def run(vm, command, timeout=600, **options):
@@ -94,38 +116,11 @@ async def run(vm, command, timeout=600, **options):
 
 
 async def run_pytest(vm, *arguments, timeout):
-    command = ["python3", "-m", "pytest", "-v", "-p", "nested_patience", "--durations=0"]
-    options = ("-p", "no:cacheprovider", "-p", "no:hypothesispytest", "--timeout=3600")
-    return await run(vm, [*command, *options, *arguments], timeout, env={"PYTHONPATH": "tests"})
-
-
-async def unpack(vm, data, *options):
-    await vm.write("/tmp/files.tar", data)
-    tar = "tar -xf /tmp/files.tar -C / --keep-directory-symlink --no-same-owner"
-    await run(vm, f"{tar} {' '.join(options)} && rm /tmp/files.tar")
-
-
-def archive(pairs):
-    with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as tar:
-        for source, name in pairs:
-            tar.add(source, name)
-    return data.getvalue()
-
-
-def in_cache(entry):
-    return entry.path, f"root/.cache/envfarm/{entry.path.parent.name}/{entry.path.name}"
-
-
-def checkout():
-    with tempfile.TemporaryDirectory() as name:
-        site = Path(name)
-        pip("install", "--no-deps", "--no-compile", f"--target={site}", ROOT)
-        # Warming the image would take minutes under two layers of virtualisation.
-        recipe = site / "envfarm/_bundled/images/python.toml"
-        recipe.write_text(recipe.read_text().partition("\nwarm =")[0])
-        precompile(site)
-        tests = (ROOT / "tests", "workspace/tests")
-        return archive([(site, SITE), tests, (ROOT / "pyproject.toml", "workspace/pyproject.toml")])
+    # Left to find its plugins, pytest would spend a minute rewriting the asserts in hypothesis.
+    env = {"PYTHONPATH": "tests", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    plugins = ("nested_patience", "pytest_asyncio.plugin", "pytest_timeout", "no:cacheprovider")
+    options = ["-v", "--tb=short", "--durations=0", "--timeout=3600", *(f"-p{p}" for p in plugins)]
+    return await run(vm, ["python3", "-m", "pytest", *options, *arguments], timeout, env=env)
 
 
 async def layer(identity, fill):
@@ -135,7 +130,9 @@ async def layer(identity, fill):
         (root := folder / "root").mkdir()
         await fill(root)
         files = [path for path in root.rglob("*") if path.is_symlink() or path.is_file()]
-        (folder / "files.tar").write_bytes(archive((p, p.relative_to(root)) for p in files))
+        with tarfile.open(folder / "files.tar", "w") as tar:
+            for path in files:
+                tar.add(path, path.relative_to(root))
         shutil.rmtree(root)
 
     return await cache.entry("images", cache.key("a layer of a nested host", identity), build)
