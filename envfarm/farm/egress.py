@@ -1,9 +1,126 @@
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+"""A guest's way out. It has no network device: its agent asks, and the host connects for it."""
 
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from envfarm.errors import FarmError, GuestError
+from envfarm.farm.dialer import Dialer, Refused
+from envfarm.farm.line import parse
 from envfarm.farm.link import Link
+from envfarm.farm.relay import relay
+from envfarm.farm.streams import Stream
+from envfarm.guest.protocol import Header
+from envfarm.network_rules import MAX_NAME_CHARS
+
+_log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 128
+# More than the connections, so that there is room left to refuse and to look up.
+_MOST_REQUESTS = MAX_CONNECTIONS + 32
+
+
+class _Request(BaseModel, strict=True):
+    number: int = Field(ge=0, lt=2**63)
+    host: str = Field(max_length=MAX_NAME_CHARS)
+    port: int | None = Field(ge=0, lt=65536)
+    """None for a lookup."""
+
+
+class _Opened(BaseModel, strict=True):
+    stream: int = Field(ge=0, lt=2**63)
 
 
 @asynccontextmanager
 async def egress(link: Link, allowed: Sequence[str]) -> AsyncIterator[None]:
-    yield
+    """For a VM that ends with the block. Leaving does not call it, as it may be hibernated."""
+    if not allowed:
+        yield
+        return
+    gateway = _Gateway(link, Dialer(allowed))
+    try:
+        await link.call("network_up")
+    except OSError as error:
+        raise FarmError(f"cannot give the VM a network: {error.strerror}") from None
+    gateway.open()
+    try:
+        yield
+    finally:
+        await gateway.close()
+
+
+@asynccontextmanager
+async def temporary_egress(link: Link, allowed: Sequence[str]) -> AsyncIterator[None]:
+    """For a VM that goes on with no network."""
+    async with egress(link, allowed):
+        yield
+    if allowed:
+        await link.call("network_down")
+
+
+class _Gateway:
+    def __init__(self, link: Link, dialer: Dialer) -> None:
+        self._link = link
+        self._dialer = dialer
+        self._room = asyncio.Semaphore(_MOST_REQUESTS)
+        self._connections = 0
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def open(self) -> None:
+        self._start(self._take_requests())
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._on_done)
+
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        self._room.release()
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, GuestError | FarmError):
+            self._link.residence.line.end(error)
+        elif error and not isinstance(error, OSError):
+            # A guest that went on with no network would be scored for the farm's fault.
+            self._link.residence.line.end(FarmError(f"the VM's network failed: {error!r}"))
+
+    async def _take_requests(self) -> None:
+        """While this waits, the VM may be parked or hibernated."""
+        while await self._room.acquire():
+            request = parse(_Request, (await self._link.poll("network_request"))[0])
+            self._start(self._serve(request))
+
+    async def _serve(self, request: _Request) -> None:
+        async with self._link.pinned():
+            try:
+                if request.port is None:
+                    await self._dialer.find(request.host, None)
+                    await self._answer(request, granted=True)
+                else:
+                    await self._connect(request, request.port)
+            except Refused as refusal:
+                what = "a lookup" if request.port is None else f"port {request.port}"
+                _log.debug("network: refused %s of %a: %s", what, request.host, refusal)
+                await self._answer(request, granted=False)
+
+    async def _connect(self, request: _Request, port: int) -> None:
+        if self._connections >= MAX_CONNECTIONS:
+            raise Refused(f"the VM is at its limit of {MAX_CONNECTIONS} connections")
+        self._connections += 1
+        try:
+            with await self._dialer.connect(request.host, port) as outside:
+                opened = parse(_Opened, await self._answer(request, granted=True))
+                await relay(Stream(self._link, opened.stream), outside)
+        finally:
+            self._connections -= 1
+
+    async def _answer(self, request: _Request, granted: bool) -> Header:
+        return (await self._link.poll("network_answer", number=request.number, granted=granted))[0]

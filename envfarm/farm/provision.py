@@ -1,7 +1,7 @@
 """Brings a VM to the state that a task starts in: its files, its set-up and its services."""
 
 from envfarm.errors import FarmError
-from envfarm.farm.egress import egress
+from envfarm.farm.egress import temporary_egress
 from envfarm.farm.trees import put_tree
 from envfarm.farm.vm import VM, ExecResult
 from envfarm.files import digest
@@ -31,7 +31,7 @@ async def set_up(task: Task, vm: VM) -> None:
         await put_tree(vm, WORKSPACE, task.workspace)
     except OSError as error:
         raise FarmError(f"task {task.name}: workspace: {error.strerror}; raise disk_mib") from None
-    async with egress(vm.link, task.network.setup):
+    async with temporary_egress(vm.link, task.network.setup):
         for number, command in enumerate(task.setup):
             result = await vm.exec(f"exec 2>&1; set -e; {command}", timeout=task.setup_timeout)
             if result.timed_out or result.exit_code:
