@@ -88,8 +88,9 @@ def _matches(pattern: str, name: str) -> bool:
 
 
 def _name_allows(pattern: str, name: str | None, zone: Zone) -> bool:
-    if name == pattern:
-        return name == HOST_LOOPBACK or zone in (Zone.GLOBAL, Zone.PRIVATE)
+    """Whoever owns a name can point it anywhere, so a name opens only global addresses."""
+    if name == pattern == HOST_LOOPBACK:
+        return True
     return zone is Zone.GLOBAL and (_matches(pattern, name) if name else pattern == EVERYWHERE)
 
 
