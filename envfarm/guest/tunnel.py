@@ -36,9 +36,7 @@ def find_devices() -> int | None:
 
 class Tunnel:
     def __init__(self, devices: int | None) -> None:
-        if devices is None:
-            raise OSError(errno.ENODEV, "there is no /dev/net/tun")
-        self.descriptor = os.open("tun", os.O_RDWR | os.O_NONBLOCK, dir_fd=devices)
+        self.descriptor = _open_device(devices)
         try:
             request = struct.pack("16sH22x", b"eth%d", _IFF_TUN | _IFF_NO_PI | _IFF_VNET_HDR)
             name = fcntl.ioctl(self.descriptor, _TUNSETIFF, request)[:16]
@@ -64,6 +62,17 @@ class Tunnel:
     def close(self) -> None:
         """The interface and its route go with it."""
         os.close(self.descriptor)
+
+
+def _open_device(devices: int | None) -> int:
+    """Only a sandbox can fail here, since its device is the host's."""
+    need = "the process backend needs to open the host's /dev/net/tun"
+    if devices is None:
+        raise OSError(errno.ENODEV, f"{need}, and there is none")
+    try:
+        return os.open("tun", os.O_RDWR | os.O_NONBLOCK, dir_fd=devices)
+    except OSError as error:
+        raise OSError(error.errno, f"{need}: {error.strerror}") from None
 
 
 def _configure(name: bytes) -> None:

@@ -21,7 +21,8 @@ _OPTIONS = (
     *("--unshare-net", "--unshare-ipc", "--unshare-uts"),
     *("--uid", "0", "--gid", "0", "--cap-add", "ALL", "--clearenv", "--chdir", "/"),
     *("--proc", "/proc", "--ro-bind-try", sandbox.TOPOLOGY, sandbox.TOPOLOGY),
-    *("--dev-bind-try", "/dev/net/tun", "/dev/net/tun"),
+    # The whole folder, since a mount inside it would go when the agent leaves this root.
+    *("--dev-bind-try", "/dev/net", "/dev/net"),
     *(part for name in task_root.DEVICES for part in ("--dev-bind", *[f"/dev/{name}"] * 2)),
 )
 _MAIN = "from envfarm.guest.sandbox import main; main()"
