@@ -18,6 +18,7 @@ _LABEL = re.compile(r"[a-z0-9_-]{1,63}")
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
 _WITH_PORT = re.compile(r"\[(?P<bracketed>.*)\](?::(?P<port>.*))?|(?P<plain>[^:]*):(?P<end>[^:]*)")
 _FORMS = 'write "example.com", "*.example.com", "10.0.0.5" or "10.0.0.0/8", with :PORT or not'
+_CHOICES = '"*" is open egress, and [] is no network'
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,11 @@ def parse_rule(text: str) -> Rule:
     if not (parts := _WITH_PORT.fullmatch(text)):
         return Rule(_target(text), None)
     port = parts["port"] if parts["plain"] is None else parts["end"]
-    target = _target(parts["bracketed"] or parts["plain"] or "")
-    return Rule(target, None if port is None else _port(port))
+    number = None if port is None else _port(port)
+    if parts["plain"] == "":
+        # A template that lost its host must not open a port to everywhere.
+        raise ValueError(f"{text!r} has no host; for that port on any host, write '*{text}'")
+    return Rule(_target(parts["plain"] or parts["bracketed"]), number)
 
 
 def _port(text: str) -> int:
@@ -87,7 +91,10 @@ def _range(text: str) -> Range:
 
 def _as_list(value: Any) -> Any:
     if isinstance(value, bool):
-        raise ValueError('should be a list of hosts: "*" is open egress, and [] is no network')
+        raise ValueError(f"should be a list of hosts: {_CHOICES}")
+    if isinstance(value, str) and value.isalpha():
+        # Such as "open" or "none", which would pass for a rule and mean something else.
+        raise ValueError(f"{value!r} would be the name of a host; {_CHOICES}")
     return [value] if isinstance(value, str) else value
 
 

@@ -1,14 +1,16 @@
 """Looks names up and connects for one guest. It connects only to an address that it checked."""
 
 import asyncio
+import errno
+import os
 import socket
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from ipaddress import ip_address
 
 import psutil
 
+from envfarm.errors import FarmError
 from envfarm.farm.firewall import Address, Firewall, Zone, parse_address, zone_of
 from envfarm.network_rules import HOST_LOOPBACK, host_name
 
@@ -17,6 +19,7 @@ _MOST_ADDRESSES = 16
 _MOST_ATTEMPTS = 4
 _LOOKUPS_PER_VM = 4
 _LOOPBACK = (ip_address("127.0.0.1"), ip_address("::1"))
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 # In asyncio's own pool, a guest's slow lookups would hold up snapshots and the cache.
 _resolvers = ThreadPoolExecutor(64, thread_name_prefix="envfarm-resolver")
@@ -40,17 +43,20 @@ class Dialer:
             found = [address]
         else:
             raise Refused("no rule allows it")
-        zones = {address: _zone(address) for address in found}
+        zones = _zones(found)
         if allowed := [a for a, z in zones.items() if self._firewall.allows(name, a, z, port)]:
             return allowed
-        raise Refused(f"no rule allows it, and it is {zones[found[0]].value}")
+        if not name:
+            raise Refused(f"no rule allows it, and it is {zones[found[0]].value}")
+        raise Refused(f"no rule allows {found[0]}, where it leads: {zones[found[0]].value}")
 
     async def connect(self, host: str, port: int) -> socket.socket:
         for address in (await self.find(host, port))[:_MOST_ATTEMPTS]:
             try:
                 return await _connect(address, port)
             except OSError as error:
-                problem = error.strerror or "no answer"
+                _raise_if_short(error)
+                problem = os.strerror(error.errno) if error.errno else "no answer"
         raise Refused(f"it is allowed, but the host cannot connect: {problem}")
 
     async def _resolve(self, name: str) -> list[Address]:
@@ -65,16 +71,29 @@ def _look_up(name: str) -> list[Address]:
     try:
         records = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
     except OSError as error:
+        _raise_if_short(error)
         raise Refused(f"it is allowed, but the host cannot look it up: {error.strerror}") from None
     addresses = filter(None, (parse_address(str(record[4][0])) for record in records))
     return sorted(addresses, key=lambda address: address.version)[:_MOST_ADDRESSES]
 
 
+def _raise_if_short(error: OSError) -> None:
+    """A refusal would cost the policy its reward for the farm's load."""
+    if error.errno in _SHORTAGES:
+        raise FarmError(f"the host cannot serve a VM's network: {error.strerror}")
+
+
+def _zones(addresses: Sequence[Address]) -> dict[Address, Zone]:
+    try:
+        own = _own_addresses()
+    except OSError as error:
+        raise FarmError(f"the host cannot list its own addresses: {error.strerror}") from None
+    return {address: Zone.HOST if address in own else _zone(address) for address in addresses}
+
+
 def _zone(address: Address) -> Zone:
     zone = zone_of(address)
-    if zone in (Zone.GLOBAL, Zone.PRIVATE) and _is_routed_to_the_host(address):
-        return Zone.HOST
-    return Zone.HOST if address in _own_addresses() else zone
+    return Zone.HOST if zone is not Zone.NOWHERE and _is_routed_to_the_host(address) else zone
 
 
 def _own_addresses() -> set[Address | None]:
@@ -85,10 +104,13 @@ def _own_addresses() -> set[Address | None]:
 
 def _is_routed_to_the_host(address: Address) -> bool:
     """A local route gives a host addresses that no interface lists. This sends nothing."""
-    with suppress(OSError), socket.socket(_family(address), socket.SOCK_DGRAM) as probe:
-        probe.connect((str(address), 9))
-        return parse_address(probe.getsockname()[0]) == address
-    return False
+    try:
+        with socket.socket(_family(address), socket.SOCK_DGRAM) as probe:
+            probe.connect((str(address), 9))
+            return parse_address(probe.getsockname()[0]) == address
+    except OSError as error:
+        _raise_if_short(error)
+        return False
 
 
 async def _connect(address: Address, port: int) -> socket.socket:

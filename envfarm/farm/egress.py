@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
@@ -22,6 +23,7 @@ _log = logging.getLogger(__name__)
 MAX_CONNECTIONS = 128
 # More than the connections, so that there is room left to refuse and to look up.
 _MOST_REQUESTS = MAX_CONNECTIONS + 32
+_REFUSALS_KEPT = 3
 
 
 class _Request(BaseModel, strict=True):
@@ -36,10 +38,13 @@ class _Opened(BaseModel, strict=True):
 
 
 @asynccontextmanager
-async def egress(link: Link, allowed: Sequence[str]) -> AsyncIterator[None]:
-    """For a VM that ends with the block. Leaving does not call it, as it may be hibernated."""
+async def egress(link: Link, allowed: Sequence[str]) -> AsyncIterator[Sequence[str]]:
+    """For a VM that ends with the block. Leaving does not call it, as it may be hibernated.
+
+    Yields the latest refusals, in words, which it keeps up to date.
+    """
     if not allowed:
-        yield
+        yield ()
         return
     gateway = _Gateway(link, Dialer(allowed))
     try:
@@ -48,22 +53,23 @@ async def egress(link: Link, allowed: Sequence[str]) -> AsyncIterator[None]:
         raise FarmError(f"cannot give the VM a network: {error.strerror}") from None
     gateway.open()
     try:
-        yield
+        yield gateway.refusals
     finally:
         await gateway.close()
 
 
 @asynccontextmanager
-async def temporary_egress(link: Link, allowed: Sequence[str]) -> AsyncIterator[None]:
+async def temporary_egress(link: Link, allowed: Sequence[str]) -> AsyncIterator[Sequence[str]]:
     """For a VM that goes on with no network."""
-    async with egress(link, allowed):
-        yield
+    async with egress(link, allowed) as refusals:
+        yield refusals
     if allowed:
         await link.call("network_down")
 
 
 class _Gateway:
     def __init__(self, link: Link, dialer: Dialer) -> None:
+        self.refusals: deque[str] = deque(maxlen=_REFUSALS_KEPT)
         self._link = link
         self._dialer = dialer
         self._room = asyncio.Semaphore(_MOST_REQUESTS)
@@ -107,9 +113,14 @@ class _Gateway:
                 else:
                     await self._connect(request, request.port)
             except Refused as refusal:
-                what = "a lookup" if request.port is None else f"port {request.port}"
-                _log.debug("network: refused %s of %a: %s", what, request.host, refusal)
+                self._note(request, refusal)
                 await self._answer(request, granted=False)
+
+    def _note(self, request: _Request, refusal: Refused) -> None:
+        what = "a lookup" if request.port is None else f"port {request.port}"
+        _log.debug("network: %s", text := f"refused {what} of {request.host!a}: {refusal}")
+        if text not in self.refusals:
+            self.refusals.append(text)
 
     async def _connect(self, request: _Request, port: int) -> None:
         if self._connections >= MAX_CONNECTIONS:

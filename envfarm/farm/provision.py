@@ -31,12 +31,13 @@ async def set_up(task: Task, vm: VM) -> None:
         await put_tree(vm, WORKSPACE, task.workspace)
     except OSError as error:
         raise FarmError(f"task {task.name}: workspace: {error.strerror}; raise disk_mib") from None
-    async with temporary_egress(vm.link, task.network.setup):
+    async with temporary_egress(vm.link, task.network.setup) as refusals:
         for number, command in enumerate(task.setup):
             result = await vm.exec(f"exec 2>&1; set -e; {command}", timeout=task.setup_timeout)
             if result.timed_out or result.exit_code:
                 problem = _describe(result, task.setup_timeout)
-                raise FarmError(f"task {task.name}: setup[{number}] {problem}")
+                causes = "".join(f"; network.setup {refusal}" for refusal in refusals)
+                raise FarmError(f"task {task.name}: setup[{number}] {problem}{causes}")
 
 
 async def start_services(task: Task, vm: VM) -> None:
