@@ -4,6 +4,7 @@ import ctypes
 import os
 import socket
 import socketserver
+import ssl
 import struct
 import subprocess
 import threading
@@ -17,7 +18,7 @@ from envfarm.guest import dns
 PUBLIC, OTHER_PUBLIC, PUBLIC_IPV6 = "11.0.0.2", "11.0.0.3", "2a00:1::2"
 PRIVATE, LINK_LOCAL = "10.9.0.2", "169.254.77.2"
 OWN_PUBLIC, OWN_PRIVATE, OWN_BY_ROUTE = "11.0.0.1", "10.9.0.1", "11.0.9.9"
-GREET, OTHER_GREET, ECHO, CUT, HTTP, CLOSED = 7001, 7002, 7003, 7004, 80, 7009
+GREET, OTHER_GREET, ECHO, CUT, HTTPS, CLOSED = 7001, 7002, 7003, 7004, 443, 7009
 
 NAMES = {
     "pypi.test": PUBLIC,
@@ -44,6 +45,11 @@ class Internet:
     def __init__(self, folder):
         self.www = folder / "www"
         self.www.mkdir()
+        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        _run(f"""cd {folder}; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes \
+            -subj /CN=pypi.test -addext subjectAltName=DNS:pypi.test -keyout key -out cert""")
+        self._tls.load_cert_chain(folder / "cert", folder / "key")
+        self.certificate = (folder / "cert").read_bytes()
         self.names = dict(NAMES)
         """A list of addresses is answered from in turn."""
         self.lookups, self.greeted, self.echoing = [], [], set()
@@ -65,6 +71,11 @@ class Internet:
         connection.recv(1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         connection.close()
+
+    def serve_files(self, connection, *place):
+        with suppress(OSError), self._tls.wrap_socket(connection, server_side=True) as secure:
+            SimpleHTTPRequestHandler(secure, *place, directory=self.www)
+            secure.unwrap()
 
     def resolve(self, request, client, _):
         message, server = request
@@ -112,7 +123,7 @@ def _start_outside(internet):
         done""")
     greet = partial(internet.greet, "outside")
     handlers = {GREET: greet, OTHER_GREET: greet, ECHO: internet.echo, CUT: internet.cut}
-    handlers[HTTP] = partial(SimpleHTTPRequestHandler, directory=internet.www)
+    handlers[HTTPS] = internet.serve_files
     return [Server(("::", port), handler) for port, handler in handlers.items()]
 
 

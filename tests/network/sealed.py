@@ -1,17 +1,22 @@
 """Real guests and real servers. test_sealed.py runs this in a network namespace of its own."""
 
 import asyncio
+import errno
 import hashlib
 import logging
 import random
 import subprocess
 import uuid
+import zipfile
 from contextlib import AsyncExitStack
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
-from envfarm import Attempt, Farm, GuestError
-from envfarm.farm import egress
+from envfarm import Attempt, Farm, FarmError, GuestError
+from envfarm.episode import Episode
+from envfarm.farm import dialer, egress
 from envfarm.farm.dialer import Dialer, Refused
 from network.made_up_internet import (
     CLOSED,
@@ -28,7 +33,7 @@ from network.made_up_internet import (
     PUBLIC,
     made_up_internet,
 )
-from support import add_task, run_episode, until, write_files
+from support import add_task, until, write_files
 
 pytestmark = pytest.mark.vm
 
@@ -44,7 +49,7 @@ def pytest_generate_tests(metafunc):
     if "farm" in metafunc.fixturenames and not metafunc.definition.get_closest_marker(
         "parametrize"
     ):
-        backends = metafunc.config.getoption("backend") or ["auto"]
+        backends = metafunc.config.getoption("backend") or ["auto", "process"]
         metafunc.parametrize("farm", backends, indirect=True, scope="session")
 
 
@@ -98,12 +103,18 @@ async def test_an_allow_list_reaches_what_it_names_and_nothing_else(farm, intern
     caplog.set_level(logging.DEBUG, "envfarm.farm.egress")
     rules = ("PyPI.test.", "*.cdn.test", f"other.test:{OTHER_GREET}", "mirror.test", "six.test")
     async with farm.restore(await online(farm, *rules)) as vm:
-        reached = ["pypi.test", "PYPI.test.", "a.cdn.test", "mirror.test", "six.test"]
+        reached = ["pypi.test", "PYPI.test.", "a.cdn.test", "six.test"]
         await expect(vm, dict.fromkeys([*reached, f"other.test:{OTHER_GREET}"], "outside"))
         await expect(vm, dict.fromkeys(["other.test", PUBLIC, f"pypi.test:{CLOSED}"], REFUSED))
-        unknown = ["secret.pypi.test", "cdn.test", "private.cdn.test", "host.internal"]
+        unknown = [
+            "secret.pypi.test",
+            "cdn.test",
+            "private.cdn.test",
+            "mirror.test",
+            "host.internal",
+        ]
         await expect(vm, dict.fromkeys(unknown, UNKNOWN))
-    assert len(internet.greeted) == 6
+    assert len(internet.greeted) == 5
     assert not {"secret.pypi.test", "cdn.test"} & set(internet.lookups)
     assert "refused a lookup of 'secret.pypi.test': no rule allows it" in caplog.text
 
@@ -121,8 +132,9 @@ async def test_open_egress_reaches_global_addresses_but_not_the_host_or_its_neig
 
 
 async def test_the_host_and_link_local_addresses_are_reached_when_named(farm):
-    rules = (f"host.internal:{GREET}", OWN_PUBLIC, "169.254.77.0/24", "10.9.0.0/16", "loop.test")
+    rules = (f"host.internal:{GREET}", OWN_PUBLIC, "169.254.77.0/24", "10.9.0.0/16", "*.test")
     async with farm.restore(await online(farm, *rules)) as vm:
+        await expect(vm, {"mirror.test": "outside", "own.test": "host"})
         await expect(vm, {"host.internal": "host", OWN_PUBLIC: "host", OWN_PRIVATE: REFUSED})
         await expect(vm, {LINK_LOCAL: "outside", PRIVATE: "outside", "loop.test": UNKNOWN})
 
@@ -146,11 +158,11 @@ async def test_another_vm_is_out_of_reach_even_through_a_port_forwarded_on_the_h
 
 async def test_a_name_that_changes_its_address_is_checked_again_and_then_used_as_checked(internet):
     internet.names["flip.test"] = [PUBLIC, "127.0.0.1", PUBLIC, "127.0.0.1"]
-    dialer = Dialer(["flip.test"])
-    await dialer.find("flip.test", None)
+    flips = Dialer(["flip.test"])
+    await flips.find("flip.test", None)
     with pytest.raises(Refused, match="an address of the host"):
-        await dialer.connect("flip.test", GREET)
-    with await dialer.connect("flip.test", GREET) as connection:
+        await flips.connect("flip.test", GREET)
+    with await flips.connect("flip.test", GREET) as connection:
         assert connection.getpeername()[0] == PUBLIC
 
 
@@ -164,28 +176,91 @@ async def test_no_spelling_of_the_host_gets_past_open_egress(internet):
 
 
 async def test_each_stage_has_its_own_network(farm, internet):
-    source = write_files(internet.www / uuid.uuid4().hex, {"lib.py": "cloned = True\n"})
-    publish = "git init -q; git add .; git -c user.name=a -c user.email=a@b commit -qm a"
-    subprocess.run(["sh", "-ec", f"{publish}; git update-server-info"], cwd=source, check=True)
     setup = [
-        f"git clone -q http://pypi.test/{source.name}/.git /opt/lib",
+        # A new name each time, or the snapshot would come from the cache.
+        f"cat </dev/tcp/pypi.test/{GREET} >/opt/said # {uuid.uuid4()}",
         f"if cat </dev/tcp/other.test/{GREET}; then false; fi",
-        f"exec 3<>/dev/tcp/pypi.test/{ECHO}; (cat <&3 2>/opt/ending; true) >/dev/null &",
+        "getent ahostsv4 pypi.test >/opt/address",
+        f"exec 3<>/dev/tcp/pypi.test/{ECHO}; sleep 500 &",
     ]
     network = {"setup": "pypi.test", "rollout": ["other.test"], "grading": ["a.cdn.test"]}
     task = add_task(setup=setup, network=network)
     async with farm.restore(await farm.snapshot(task)) as vm:
-        assert await vm.read("/opt/lib/lib.py") == b"cloned = True\n"
-        await expect(vm, {"pypi.test": UNKNOWN, "other.test": "outside", "a.cdn.test": UNKNOWN})
-    await until(lambda: not internet.echoing)
-    async with Attempt(task, episode := await run_episode(farm, NO_GRADING), farm).vm() as vm:
+        await until(lambda: not internet.echoing)
+        assert await vm.read("/opt/said") == b"outside"
+        remembered = (await vm.read("/opt/address")).split()[0].decode()
+        await expect(vm, {remembered: REFUSED, "pypi.test": UNKNOWN})
+        await expect(vm, {"other.test": "outside", "a.cdn.test": UNKNOWN})
+    episode = Episode(id="a", task=task.name, status="finished")
+    async with Attempt(task, episode, farm).vm() as vm:
         await expect(vm, {"pypi.test": UNKNOWN, "other.test": UNKNOWN, "a.cdn.test": "outside"})
     task = add_task(setup=setup, network=network | {"grading": []})
     async with Attempt(task, episode, farm).vm() as vm:
         await expect_no_network(vm)
+    task = add_task(setup=setup, network={"setup": "pypi.test"})
+    async with farm.restore(await farm.snapshot(task)) as vm:
+        await expect_no_network(vm)
 
 
-NO_GRADING = add_task({"type": "plugins_for_tests:Mentions", "word": "a"})
+async def test_a_set_up_that_fails_says_what_the_network_refused(farm):
+    setup = f"for h in other.test mirror.test; do cat </dev/tcp/$h/{GREET} || :; done; false"
+    with pytest.raises(FarmError) as caught:
+        await farm.snapshot(add_task(setup=setup, network={"setup": ["mirror.test"]}))
+    assert str(caught.value).split("; network.setup refused a lookup of ")[1:] == [
+        "'other.test': no rule allows it",
+        f"'mirror.test': no rule allows {PRIVATE}, where it leads: a private address",
+    ]
+
+
+async def test_git_and_urllib_fetch_over_tls(farm, internet):
+    source = write_files(internet.www / uuid.uuid4().hex, {"lib.py": "fetched\n"})
+    publish = "git init -q; git add .; git -c user.name=a -c user.email=a@b commit -qm a"
+    subprocess.run(["sh", "-ec", f"{publish}; git update-server-info"], cwd=source, check=True)
+    url = f"https://pypi.test/{source.name}"
+    fetch = f"import urllib.request as u; print(u.urlopen('{url}/lib.py').read().decode())"
+    async with farm.restore(await online(farm, "pypi.test:443")) as vm:
+        await vm.write("/opt/cert", internet.certificate)
+        result = await vm.exec(
+            f'git clone -q {url}/.git lib; cat lib/lib.py; python3 -c "{fetch}"',
+            env={"GIT_SSL_CAINFO": "/opt/cert", "SSL_CERT_FILE": "/opt/cert"},
+        )
+    assert result.stdout.split() == [b"fetched"] * 2, result.stderr
+
+
+@pytest.mark.parametrize(
+    "farm", ["process", pytest.param("auto", marks=pytest.mark.slow)], indirect=True
+)
+async def test_pip_installs_from_an_index(farm, internet):
+    index = internet.www / uuid.uuid4().hex
+    (index / "lib").mkdir(parents=True)
+    with zipfile.ZipFile(index / "lib/lib-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("lib.py", "installed")
+        wheel.writestr("lib-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: lib\nVersion: 1")
+        wheel.writestr("lib-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        wheel.writestr("lib-1.dist-info/RECORD", "")
+    # The image has no pip, so it gets the one that runs here.
+    pip = Path(find_spec("pip").origin).parent
+    archive = subprocess.check_output(["tar", "-c", "--exclude=*.pyc", "-C", pip.parent, "pip"])
+    async with farm.restore(await online(farm, "pypi.test:443")) as vm:
+        await vm.write("/opt/cert", internet.certificate)
+        await vm.write("pip.tar", archive)
+        result = await vm.exec(
+            "tar --no-same-owner -xf pip.tar; python3 -m pip install -q --cert /opt/cert -t got lib"
+            f" --disable-pip-version-check -i https://pypi.test/{index.name}; cat got/lib.py",
+            timeout=500,
+        )
+    assert result.stdout == b"installed", result.stderr
+
+
+async def test_a_host_with_no_descriptors_left_is_the_farms_fault(farm, internet, monkeypatch):
+    async def fail(address, port):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(dialer, "_connect", fail)
+    async with farm.restore(await online(farm, "*")) as vm:
+        with pytest.raises(FarmError, match="cannot serve a VM's network: Too many open files"):
+            await reach(vm, [PUBLIC])
+
 
 PROGRAM = f"""
 import hashlib, random, socket, threading
