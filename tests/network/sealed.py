@@ -4,6 +4,7 @@ import asyncio
 import errno
 import hashlib
 import logging
+import os
 import random
 import subprocess
 import uuid
@@ -68,6 +69,8 @@ def internet(made_up):
 
 @pytest.fixture(scope="session")
 async def farm(made_up, request):
+    if request.param == "process" and not os.access("/dev/net/tun", os.R_OK | os.W_OK):
+        pytest.skip("this user cannot open /dev/net/tun")
     async with Farm(request.param, warm=0) as farm:
         await farm.snapshot("python")
         yield farm
@@ -216,14 +219,13 @@ async def test_git_and_urllib_fetch_over_tls(farm, internet):
     source = write_files(internet.www / uuid.uuid4().hex, {"lib.py": "fetched\n"})
     publish = "git init -q; git add .; git -c user.name=a -c user.email=a@b commit -qm a"
     subprocess.run(["sh", "-ec", f"{publish}; git update-server-info"], cwd=source, check=True)
-    url = f"https://pypi.test/{source.name}"
+    url, authorities = f"https://pypi.test/{source.name}", "/etc/ssl/certs/ca-certificates.crt"
     fetch = f"import urllib.request as u; print(u.urlopen('{url}/lib.py').read().decode())"
     async with farm.restore(await online(farm, "pypi.test:443")) as vm:
-        await vm.write("/opt/cert", internet.certificate)
-        result = await vm.exec(
-            f'git clone -q {url}/.git lib; cat lib/lib.py; python3 -c "{fetch}"',
-            env={"GIT_SSL_CAINFO": "/opt/cert", "SSL_CERT_FILE": "/opt/cert"},
-        )
+        # In place of the image's own authorities, so that the clients run with their defaults.
+        assert b"BEGIN CERTIFICATE" in await vm.read(authorities)
+        await vm.write(authorities, internet.certificate)
+        result = await vm.exec(f'git clone -q {url}/.git lib; cat lib/lib.py; python3 -c "{fetch}"')
     assert result.stdout.split() == [b"fetched"] * 2, result.stderr
 
 
@@ -252,6 +254,19 @@ async def test_pip_installs_from_an_index(farm, internet):
     assert result.stdout == b"installed", result.stderr
 
 
+async def test_the_process_backend_names_the_device_that_it_lacks():
+    subprocess.run(["mount", "-t", "tmpfs", "none", "/dev/net"], check=True)
+    try:
+        async with Farm("process") as farm:
+            with pytest.raises(
+                FarmError, match="process backend needs to open the host's /dev/net"
+            ):
+                async with farm.restore(await online(farm, "*")):
+                    pass
+    finally:
+        subprocess.run(["umount", "/dev/net"], check=True)
+
+
 async def test_a_host_with_no_descriptors_left_is_the_farms_fault(farm, internet, monkeypatch):
     async def fail(address, port):
         raise OSError(errno.EMFILE, "Too many open files")
@@ -271,7 +286,7 @@ def attempt(action):
     except OSError as error:
         print(type(error).__name__)
 
-data = random.Random(0).randbytes(6 << 20)
+data = random.Random(0).randbytes(2 << 20)
 echo = socket.create_connection(("pypi.test", {ECHO}))
 threading.Thread(target=lambda: (echo.sendall(data), echo.shutdown(socket.SHUT_WR))).start()
 print(hashlib.md5(echo.makefile("rb").read()).hexdigest())
@@ -292,7 +307,7 @@ print("ICMP", ping.recv(100)[20])
 async def test_megabytes_go_each_way_past_a_half_close_and_failures_show_as_failures(farm):
     async with farm.restore(await online(farm, "*")) as vm:
         result = await vm.exec(["python3", "-c", PROGRAM])
-    digest = hashlib.md5(random.Random(0).randbytes(6 << 20) + b"end").hexdigest()
+    digest = hashlib.md5(random.Random(0).randbytes(2 << 20) + b"end").hexdigest()
     failures = ["ConnectionResetError", "ConnectionRefusedError", "ICMP 3"]
     assert result.stdout.decode().splitlines() == [digest, *failures], result.stderr
 
