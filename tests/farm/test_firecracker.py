@@ -30,8 +30,8 @@ CHOSEN = {
 }
 
 
-async def run_nested(*arguments, timeout):
-    async with nested.emulated_host(await nested.firecracker_layer()) as host:
+async def run_nested(*arguments, timeout, layers=()):
+    async with nested.emulated_host(await nested.firecracker_layer(), *layers) as host:
         report = await nested.run_pytest(host, "--backend=firecracker", *arguments, timeout=timeout)
     print(report)
     assert re.search(r"\d+ passed", report) and "SKIPPED" not in report
@@ -47,7 +47,8 @@ async def test_chosen_tests_pass_nested():
 @pytest.mark.slow
 @pytest.mark.timeout(4 * 3600)
 async def test_the_whole_conformance_suite_passes_nested():
-    await run_nested("-m", "vm", "tests/conformance", OWN, timeout=3 * 3600)
+    openssh = await nested.debian_layer(nested.OPENSSH)
+    await run_nested("-m", "vm", "tests/conformance", OWN, timeout=3 * 3600, layers=[openssh])
 
 
 @pytest.mark.vm
