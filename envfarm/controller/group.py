@@ -14,6 +14,7 @@ from envfarm.controller.rollout import roll_out
 from envfarm.episode import Episode, Grade, Group, Status
 from envfarm.errors import FarmError, GraderError
 from envfarm.farm.farm import Farm
+from envfarm.farm.snapshot import Snapshot
 from envfarm.grading.grader import Attempt, Grader
 from envfarm.grading.loading import graders_of, ranks_groups
 from envfarm.grading.score_cache import ScoreCache
@@ -40,6 +41,8 @@ class _Entry:
 
     episode: Episode
     retries: int
+    snapshot: Snapshot | None
+    """Held against eviction, so that graders see the same run of set-up as the policy did."""
     grades: dict[int, Grade] = field(default_factory=dict)
     grading_seconds: float = 0.0
     error: str | None = None
@@ -98,12 +101,12 @@ class GroupRunner:
         config, seed = self._config, episode_seed(self._config.seed, episode_id)
         for retry in range(config.errors.retries + 1):
             await asyncio.sleep(retry * _RETRY_PAUSE_SECONDS)
-            episode = await roll_out(
+            episode, snapshot = await roll_out(
                 self._farm, self._policy, config.limits, task, episode_id, seed
             )
             if episode.status is not Status.ERROR:
                 break
-        return _Entry(episode, retry)
+        return _Entry(episode, retry, snapshot)
 
     async def _grade(
         self, request: GroupRequest, index: int, grader: Grader, entries: list[_Entry]

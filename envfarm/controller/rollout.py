@@ -7,6 +7,7 @@ from envfarm.config import Limits
 from envfarm.episode import Episode, Status, Stop
 from envfarm.errors import FarmError, GuestError, PolicyError
 from envfarm.farm.farm import Farm
+from envfarm.farm.snapshot import Snapshot
 from envfarm.farm.trees import collect_changes, watch_workspace
 from envfarm.harness.loop import AgentLoop, blaming_the_engine, opening_prompt
 from envfarm.policy.protocol import Policy
@@ -15,12 +16,13 @@ from envfarm.task import Task
 
 async def roll_out(
     farm: Farm, policy: Policy, limits: Limits, task: Task, episode_id: str, seed: int
-) -> Episode:
-    """An ungraded episode. Its status is `error` if the farm or the engine failed."""
+) -> tuple[Episode, Snapshot | None]:
+    """An ungraded episode and its start. Its status is `error` if the farm or the engine failed."""
+    snapshot: Snapshot | None = None
     loop: AgentLoop | None = None
     started = ready = time.monotonic()
     try:
-        async with farm.restore(await farm.snapshot(task)) as vm:
+        async with farm.restore(snapshot := await farm.snapshot(task)) as vm:
             await watch_workspace(vm)
             ready = time.monotonic()
             with blaming_the_engine():
@@ -36,13 +38,14 @@ async def roll_out(
         "model": model,
         "tools": time.monotonic() - ready - model,
     }
-    return Episode(
+    episode = Episode(
         id=episode_id,
         task=task.name,
         turns=loop.turns if loop else [],
         seconds={stage: round(spent, 3) for stage, spent in seconds.items()},
         **outcome,
     )
+    return episode, snapshot
 
 
 async def _outcome(loop: AgentLoop) -> dict[str, Any]:

@@ -6,6 +6,7 @@ a grader's standby program in a clone of either.
 
 import asyncio
 import logging
+import secrets
 from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -22,15 +23,16 @@ from envfarm.farm.backends.protocol import Backend, Capability, MachineSpec
 from envfarm.farm.images import get_image
 from envfarm.farm.runtime import Runtime
 from envfarm.farm.snapshot import Saved, Snapshot, Step
-from envfarm.farm.trees import put_tree, watch_workspace
+from envfarm.farm.trees import put_workspace, watch_workspace
 from envfarm.farm.vm import VM, start_standby
-from envfarm.task import WORKSPACE, Task
+from envfarm.task import Task
 
 _log = logging.getLogger(__name__)
 
 _STEP_SECONDS = 600
 # Each is a lease, which keeps the cache from evicting it.
 _MOST_KEPT = 32
+_BUILD_FILE = ".build"
 
 
 class Host(Protocol):
@@ -104,14 +106,13 @@ class Catalog:
 
         async def warm(vm: VM) -> None:
             _log.info("booting the %s image for its snapshot (once)", name)
-            await put_tree(vm, WORKSPACE, {})
+            await put_workspace(vm, {})
             for command in image.recipe.warm if self._saves_processes else ():
                 await vm.exec(command, timeout=_STEP_SECONDS)
 
         runtime = (self._runtime.digest, self._runtime.kernel_arguments)
         key = cache.key(self._origin, runtime, image.digest, image.recipe.warm, sizes)
-        entry = await _cached(key, lambda: self._host.boot(spec), [warm])
-        return Saved(spec, entry, self._origin)
+        return await self._cached(key, spec, lambda: self._host.boot(spec), [warm])
 
     async def _derive(
         self, base: Saved, identity: object, message: str, prepare: Step | None, launch: Step
@@ -129,14 +130,34 @@ class Catalog:
             if self._saves_processes:
                 steps.append(launch)
             start = partial(self._host.restore, Snapshot(base, park=False))
-            saved = Saved(base.spec, await _cached(key, start, steps), self._origin, relaunch)
+            saved = replace(await self._cached(key, base.spec, start, steps), relaunch=relaunch)
             if relaunch:
                 # A service that cannot start fails here, as it does where processes are saved.
                 async with self._host.restore(Snapshot(saved)):
                     pass
             return saved
 
-        return await self._once(key := cache.key(base.folder.path.name, identity), build)
+        return await self._once(key := cache.key(base.build, identity), build)
+
+    async def _cached(
+        self,
+        key: str,
+        spec: MachineSpec,
+        open_vm: Callable[[], AbstractAsyncContextManager[VM]],
+        steps: Sequence[Step],
+    ) -> Saved:
+        async def fill(folder: Path) -> None:
+            try:
+                async with open_vm() as vm:
+                    for step in steps:
+                        await step(vm)
+                    await _save(vm, folder)
+            except GuestError as error:
+                raise FarmError(f"cannot make a snapshot: {error}") from error
+            (folder / _BUILD_FILE).write_text(secrets.token_hex(16))
+
+        entry = await cache.entry("snapshots", key, fill)
+        return Saved(spec, entry, self._origin, (entry.path / _BUILD_FILE).read_text())
 
 
 async def _start_task(task: Task, vm: VM) -> None:
@@ -144,18 +165,7 @@ async def _start_task(task: Task, vm: VM) -> None:
     await watch_workspace(vm)
 
 
-async def _cached(
-    key: str, open_vm: Callable[[], AbstractAsyncContextManager[VM]], steps: Sequence[Step]
-) -> cache.Entry:
-    async def fill(folder: Path) -> None:
-        try:
-            async with open_vm() as vm:
-                for step in steps:
-                    await step(vm)
-                await vm.link.call("adopt")
-                await vm.link.call("sync", seconds=_STEP_SECONDS)
-                await vm.link.save(folder, lasting=True)
-        except GuestError as error:
-            raise FarmError(f"cannot make a snapshot: {error}") from error
-
-    return await cache.entry("snapshots", key, fill)
+async def _save(vm: VM, folder: Path) -> None:
+    await vm.link.call("adopt")
+    await vm.link.call("sync", seconds=_STEP_SECONDS)
+    await vm.link.save(folder, lasting=True)

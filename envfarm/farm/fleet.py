@@ -16,9 +16,8 @@ from envfarm.farm.pool import WarmPool
 from envfarm.farm.residence import Residence, Terms
 from envfarm.farm.snapshot import Saved, Snapshot
 from envfarm.farm.stopwatch import waiting_on_farm
-from envfarm.farm.trees import put_tree
+from envfarm.farm.trees import put_workspace
 from envfarm.farm.vm import VM
-from envfarm.task import WORKSPACE
 
 START_SECONDS = 180
 
@@ -57,7 +56,7 @@ class Fleet:
                 stack.push_async_callback(self._end, vm)
                 vm.link.residence.may_park, vm.origin = snapshot.park, snapshot
                 if snapshot.workspace:
-                    await put_tree(vm, WORKSPACE, snapshot.workspace)
+                    await put_workspace(vm, snapshot.workspace)
                 await stack.enter_async_context(egress(vm.link, snapshot.egress))
             self._pool.refill()
             # Never reset: the block may end in another task, and a closed VM counts as none.

@@ -1,8 +1,12 @@
 """Brings a VM to the state that a task starts in: its files, its set-up and its services."""
 
-from envfarm.errors import FarmError
+import errno
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from envfarm.errors import FarmError, GuestError
 from envfarm.farm.egress import temporary_egress
-from envfarm.farm.trees import put_tree
+from envfarm.farm.trees import put_workspace
 from envfarm.farm.vm import VM, ExecResult
 from envfarm.files import digest
 from envfarm.task import WORKSPACE, Service, Task
@@ -27,31 +31,47 @@ def identity(task: Task) -> object:
 
 
 async def set_up(task: Task, vm: VM) -> None:
-    try:
-        await put_tree(vm, WORKSPACE, task.workspace)
-    except OSError as error:
-        raise FarmError(f"task {task.name}: workspace: {error.strerror}; raise disk_mib") from None
-    async with temporary_egress(vm.link, task.network.setup) as refusals:
-        for number, command in enumerate(task.setup):
-            result = await vm.exec(f"exec 2>&1; set -e; {command}", timeout=task.setup_timeout)
-            if result.timed_out or result.exit_code:
-                problem = _describe(result, task.setup_timeout)
-                causes = "".join(f"; network.setup {refusal}" for refusal in refusals)
-                raise FarmError(f"task {task.name}: setup[{number}] {problem}{causes}")
+    with _step(task, "workspace"):
+        await put_workspace(vm, task.workspace)
+    with _step(task, "network.setup"):
+        async with temporary_egress(vm.link, task.network.setup) as refusals:
+            for number in range(len(task.setup)):
+                await _run_setup(task, number, vm, refusals)
+
+
+async def _run_setup(task: Task, number: int, vm: VM, refusals: Sequence[str]) -> None:
+    with _step(task, step := f"setup[{number}]"):
+        command = f"exec 2>&1; set -e; {task.setup[number]}"
+        result = await vm.exec(command, timeout=task.setup_timeout)
+    if result.timed_out or result.exit_code:
+        problem = _describe(result, task.setup_timeout)
+        causes = "".join(f"; network.setup {refusal}" for refusal in refusals)
+        raise FarmError(f"task {task.name}: {step} {problem}{causes}")
 
 
 async def start_services(task: Task, vm: VM) -> None:
     """In order, so that each can rely on those before it."""
     for service in task.services:
-        log = f"/var/log/{service.name}.log"
-        await vm.link.call(
-            "start_service", name=service.name, argv=service.command, cwd=WORKSPACE, log=log
-        )
-        if problem := await _await_readiness(service, vm):
-            tail = await vm.exec(["tail", "-c", str(_SHOWN_CHARS), log])
-            raise FarmError(
-                f"task {task.name}: service {service.name} {problem}{_tail(tail, 'log')}"
+        with _step(task, step := f"service {service.name}"):
+            log = f"/var/log/{service.name}.log"
+            await vm.link.call(
+                "start_service", name=service.name, argv=service.command, cwd=WORKSPACE, log=log
             )
+            if problem := await _await_readiness(service, vm):
+                tail = await vm.exec(["tail", "-c", str(_SHOWN_CHARS), log])
+                raise FarmError(f"task {task.name}: {step} {problem}{_tail(tail, 'log')}")
+
+
+@contextmanager
+def _step(task: Task, name: str) -> Iterator[None]:
+    """A guest's `OSError` would otherwise pass for one of the host's cache."""
+    try:
+        yield
+    except GuestError as error:
+        raise FarmError(f"task {task.name}: {name}: {error}") from None
+    except OSError as error:
+        advice = "; raise disk_mib" if error.errno == errno.ENOSPC else ""
+        raise FarmError(f"task {task.name}: {name}: {error.strerror} in the VM{advice}") from None
 
 
 async def _await_readiness(service: Service, vm: VM) -> str:

@@ -24,6 +24,8 @@ class Saved:
     folder: Entry | Scratch
     origin: str
     """The fingerprint of the backend that can restore them."""
+    build: str = ""
+    """Differs each time that it is built, as what set-up makes may."""
     relaunch: tuple[Step, ...] = ()
     """Starts the processes again, in each clone, where a backend saves only files."""
     forecast: Forecast = field(default_factory=Forecast)

@@ -28,17 +28,22 @@ class _Changed(BaseModel):
     ]
 
 
-async def put_tree(vm: VM, root: str, tree: Mapping[str, File | None]) -> None:
+async def put_workspace(vm: VM, tree: Tree) -> None:
+    """Dated back, so that an edit in the same second or clock tick still shows as newer."""
+    await put_tree(vm, WORKSPACE, tree, age=2)
+
+
+async def put_tree(vm: VM, root: str, tree: Mapping[str, File | None], age: float = 0) -> None:
     """Lays the tree over `root`, replacing whatever is in the way. `None` deletes a path."""
     entries: list[Entry] = []
     payload = bytearray()
     for entry, data in _pieces(tree):
         if len(entries) == _BATCH_ENTRIES or len(payload) >= CHUNK_BYTES:
-            await vm.link.call("put", bytes(payload), root=root, entries=entries)
+            await vm.link.call("put", bytes(payload), root=root, entries=entries, age=age)
             entries, payload = [], bytearray()
         entries.append(entry)
         payload += data
-    await vm.link.call("put", bytes(payload), root=root, entries=entries)
+    await vm.link.call("put", bytes(payload), root=root, entries=entries, age=age)
 
 
 def _pieces(tree: Mapping[str, File | None]) -> Iterator[tuple[Entry, bytes]]:

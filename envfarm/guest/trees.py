@@ -20,7 +20,7 @@ Entry = tuple[str, str, int, int]
 """A path, a kind, a mode and the size of its share of the payload."""
 
 
-def put(root: str, entries: list[Entry], data: bytes = b"") -> Reply:
+def put(root: str, entries: list[Entry], age: float, data: bytes = b"") -> Reply:
     """Besides the kinds of file, `deleted` removes a path and `more` appends to one."""
     os.makedirs(root, exist_ok=True)
     offset = 0
@@ -33,26 +33,37 @@ def put(root: str, entries: list[Entry], data: bytes = b"") -> Reply:
                     break
                 _make_directory(path)
         else:
-            _put_entry(f"{path}/{name}", kind, mode, data[offset : offset + size])
+            _put_entry(f"{path}/{name}", kind, mode, data[offset : offset + size], age)
         offset += size
     return {}, b""
 
 
-def _put_entry(path: str, kind: str, mode: int, data: bytes) -> None:
+def _put_entry(path: str, kind: str, mode: int, data: bytes, age: float) -> None:
     if kind == "directory":
         _make_directory(path)
         os.chmod(path, mode)
         return
-    if kind != "more":
+    in_place = kind == "file" and _is_plain_data(path)
+    if kind != "more" and not in_place:
         _remove(path)
     if kind == "symlink":
         os.symlink(data, path)
     elif kind != "deleted":
-        with open(path, "ab") as file:
+        with open(path, "r+b" if in_place else "ab") as file:
             file.write(data)
+            if in_place:
+                file.truncate()
         os.chmod(path, mode)
-        # Dated back, so that an edit in the same second or clock tick still shows as newer.
-        os.utime(path, (time.time() - 2,) * 2)
+        os.utime(path, (time.time() - age,) * 2)
+
+
+def _is_plain_data(path: str) -> bool:
+    """A service may hold it open, and must go on seeing it. A program is replaced instead."""
+    try:
+        status = os.lstat(path)
+    except FileNotFoundError:
+        return False
+    return stat.S_ISREG(status.st_mode) and status.st_nlink == 1 and not status.st_mode & 0o111
 
 
 def _is_directory(path: str) -> bool:

@@ -4,8 +4,8 @@ import uuid
 
 import pytest
 
-from envfarm import FarmError
-from support import FIXED, add_task, run_episode, write
+from envfarm import Attempt, FarmError
+from support import FIXED, add_task, run_episode, shell, write
 
 pytestmark = pytest.mark.vm
 
@@ -33,15 +33,25 @@ async def test_a_grader_sees_the_set_up_and_only_the_policys_changes_are_submitt
     assert (episode.reward, list(episode.submission)) == (1, ["calc.py"])
 
 
+async def test_a_submitted_file_is_newer_than_the_set_up_and_stays_open_in_its_service(farm):
+    logger = {"name": "log", "command": "exec 3>>log; exec sleep 9999", "ready": "pgrep -x sleep"}
+    look = "[ calc.py -nt /tmp/then ] && [ log -ef /proc/$(pgrep -x sleep)/fd/3 ] && cat log"
+    task = add_task(services=[logger], setup=["touch /tmp/then"])
+    episode = await run_episode(farm, task, write("calc.py", FIXED), shell("echo used >>log"))
+    async with Attempt(task, episode, farm).vm() as vm:
+        assert (await vm.exec(look)).stdout == b"used\n"
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
         ({"setup": ["true", "echo oops; false; true"]}, r"setup\[1\] exited with 1.*oops"),
         ({"setup": ["sleep 500"], "setup_timeout": 1}, r"setup\[0\] took over 1 s"),
         ({"services": [{**COUNTER, "command": "echo oops; exit 3"}]}, "counter exited.*3.*oops"),
+        ({"setup": ["rm -r /var/log; touch /var/log"], "services": [COUNTER]}, "counter: File ex"),
         ({"services": [{**COUNTER, "ready": "false", "timeout": 1}]}, "not ready in 1 s"),
     ],
-    ids=["set-up fails", "set-up hangs", "service fails", "never ready"],
+    ids=["set-up fails", "set-up hangs", "service fails", "no log", "never ready"],
 )
 async def test_a_failure_names_the_task_the_step_and_its_output(farm, fields, message):
     with pytest.raises(FarmError, match=f"task add: .*{message}"):

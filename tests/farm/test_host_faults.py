@@ -28,6 +28,18 @@ async def test_a_damaged_snapshot_is_refused_and_then_built_again(farm):
         assert await vm.read("file") == b"made\n"
 
 
+async def test_a_graders_snapshot_is_built_again_with_the_one_that_it_came_from(farm):
+    task = add_task(setup=f"cp /proc/sys/kernel/random/uuid token # {uuid.uuid4()}")
+    standby, tokens = ["sh", "-c", "kill -STOP $$"], []
+    for _ in range(2):
+        own, graders = await farm.snapshot(task), await farm.snapshot(task, standby=standby)
+        async with farm.restore(own) as policys_vm, farm.restore(graders) as graders_vm:
+            tokens.append(await policys_vm.read("token"))
+            assert await graders_vm.read("token") == tokens[-1]
+        os.truncate(own.saved.folder.path / "memory", 1 << 20)
+    assert tokens[0] != tokens[1]
+
+
 async def test_a_damaged_fork_is_refused(farm, vm):
     fork = await vm.snapshot()
     for file in fork.saved.folder.path.iterdir():
@@ -56,6 +68,20 @@ async def test_a_guest_that_sends_a_stray_frame_is_blamed_and_ended(vm):
     with pytest.raises(GuestError, match="malformed frame: it answers no call"):
         await vm.exec("true")
     await until(lambda: not vmms())
+
+
+async def test_so_is_one_whose_stray_frame_arrives_just_after_it_is_parked(farm, vm):
+    await until(lambda: farm.census().parked)
+    vm.link.residence.line._channel._transport.get_protocol().data_received(b"\xff" * 12)
+    with pytest.raises(GuestError, match="malformed frame"):
+        await vm.exec("true")
+
+
+def test_scratch_space_outlasts_the_deletion_of_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ENVFARM_HOME", str(tmp_path / "home"))
+    program = "import shutil; from envfarm.scratch import Scratch as S\n"
+    program += "shutil.rmtree(S().path.parents[2]); assert (new := S()).path.is_dir()"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_a_full_disk_is_the_farms_fault_and_leaks_nothing(snapshot, tmp_path):

@@ -31,7 +31,7 @@ async def test_changes_rebuild_the_same_workspace_in_a_fresh_clone(farm):
         )
         expected = (await vm.exec(LISTING)).stdout
         await vm.exec("mkdir __pycache__; touch __pycache__/a.pyc b.pyc; mkfifo pipe")
-        changes = await collect_changes(vm, task.workspace)
+        changes = await collect_changes(vm)
     assert "same" not in changes
     assert (changes["gone"], changes["to-folder/empty"]) == (None, DIRECTORY)
     async with farm.restore(snapshot) as fresh:
@@ -44,7 +44,7 @@ async def test_an_edit_through_a_memory_map_is_seen(vm):
     await watch_workspace(vm)
     edit = "import mmap, os; m = mmap.mmap(os.open('a', os.O_RDWR), 0); m[0] = m[0] + 1"
     await vm.exec(["python3", "-c", edit])
-    assert await collect_changes(vm, {}) == {"a": File(data=b"2")}
+    assert await collect_changes(vm) == {"a": File(data=b"2")}
 
 
 async def test_a_tree_cannot_write_through_its_own_link(vm):
@@ -58,7 +58,7 @@ async def test_changes_past_the_limits_are_refused(vm, monkeypatch):
     await vm.exec("truncate -s 5M a b")
     monkeypatch.setattr(trees, "MAX_CHANGED_BYTES", 2 << 20)
     with pytest.raises(OSError, match="more than 2 MiB changed"):
-        await collect_changes(vm, {})
+        await collect_changes(vm)
     monkeypatch.setattr(trees, "MAX_CHANGED_FILES", 1)
     with pytest.raises(OSError, match="more than 1 files changed"):
-        await collect_changes(vm, {})
+        await collect_changes(vm)
