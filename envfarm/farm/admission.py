@@ -1,8 +1,8 @@
 """Decides which VMs are in memory. It does no I/O, and no step grows with the number of VMs.
 
 Room is made by dropping spare clones, then by hibernating the VMs that have been parked longest.
-Waiters cannot deadlock: if that frees nothing, one that has run out of patience hibernates a VM
-that is running between calls, or else goes over the budget.
+A VM that is running is never frozen, since that could change its reward. Waiters cannot deadlock:
+one that has run out of patience goes over the budget.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ FIRST_FORECAST_MIB = 160
 """A clone that has run pytest holds about this much."""
 URGENT_PATIENCE_SECONDS = 5.0
 SILENCE_SECONDS = 60.0
+STALL_SECONDS = 30.0
 _LEAST_PARKED_SECONDS = 0.2
 _FORECAST_DECAY = 0.95
 
@@ -26,10 +27,8 @@ class State(Enum):
     STARTING = auto()
     WORKING = auto()
     """In a call, or queued for one."""
-    PINNED = auto()
-    """Unable to leave memory: it has an open connection, or its backend cannot hibernate."""
     RUNNING = auto()
-    """Between calls, but with something to do."""
+    """Between calls, but with a process or a connection, or on a backend that cannot park."""
     PARKED = auto()
     SPARE = auto()
     LEAVING = auto()
@@ -37,7 +36,7 @@ class State(Enum):
 
 
 # Calls have deadlines, so a working VM will come to rest.
-_FREEABLE = tuple(set(State) - {State.PINNED, State.HIBERNATED})
+_FREEABLE = tuple(set(State) - {State.RUNNING, State.HIBERNATED})
 
 
 class Tenant(Protocol):
@@ -77,7 +76,7 @@ class MemoryBudget:
         self._since: dict[State, OrderedDict[Tenant, float]] = {s: OrderedDict() for s in State}
         self._urgent: deque[_Waiter] = deque()
         self._ordinary: deque[_Waiter] = deque()
-        self._last_work = time.monotonic()
+        self._last_work = self._last_turnover = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
 
     def count(self, *states: State) -> int:
@@ -117,6 +116,8 @@ class MemoryBudget:
             self._since[state].setdefault(tenant, time.monotonic())
         if State.WORKING in (state, old_state):
             self._last_work = time.monotonic()
+        if state in (None, State.STARTING, State.HIBERNATED):
+            self._last_turnover = time.monotonic()
 
     def _first_waiter(self) -> _Waiter | None:
         for line in (self._urgent, self._ordinary):
@@ -128,7 +129,7 @@ class MemoryBudget:
 
     def _rebalance(self) -> None:
         waiter = self._admit_those_that_fit()
-        while self._shortfall(waiter) > 0 and (victim := self._victim(waiter)):
+        while self._shortfall(waiter) > 0 and (victim := self._victim()):
             self._record(victim, State.LEAVING, self._tenants[victim][1])
             victim.evict()
         if self._shortfall(waiter) > 0 and not self._timer:
@@ -141,8 +142,8 @@ class MemoryBudget:
     def _admit_those_that_fit(self) -> _Waiter | None:
         """Returns the waiter that needs room, if one does."""
         while (waiter := self._first_waiter()) and self.count(State.STARTING) < self._at_once:
-            is_stuck = self._is_impatient(waiter) and not self.count(*_FREEABLE)
-            if self.charged_mib and self.charged_mib + waiter.mib > self.mib and not is_stuck:
+            fits = not self.charged_mib or self.charged_mib + waiter.mib <= self.mib
+            if not (fits or self._is_stuck(waiter)):
                 return waiter
             self._record(waiter.tenant, State.STARTING, waiter.mib)
             waiter.admitted.set_result(None)
@@ -155,20 +156,22 @@ class MemoryBudget:
         leaving = sum(self._tenants[tenant][1] for tenant in self._since[State.LEAVING])
         return self.charged_mib - leaving + (waiter.mib if waiter else 0) - self.mib
 
-    def _victim(self, waiter: _Waiter | None) -> Tenant | None:
+    def _victim(self) -> Tenant | None:
         if self.count(State.LEAVING) >= self._at_once:
             return None
         if self.count(State.SPARE):
             return next(iter(self._since[State.SPARE]))
-        is_last_resort = waiter and not self.count(State.PARKED) and self._is_impatient(waiter)
-        for tenant, since in self._since[State.RUNNING if is_last_resort else State.PARKED].items():
+        for tenant, since in self._since[State.PARKED].items():
             # One that is between two quick calls would come straight back.
             return tenant if time.monotonic() - since >= _LEAST_PARKED_SECONDS else None
         return None
 
-    def _is_impatient(self, waiter: _Waiter) -> bool:
+    def _is_stuck(self, waiter: _Waiter) -> bool:
+        """Each admission restarts both clocks, so the budget is passed by one VM at a time."""
         now = time.monotonic()
-        if waiter.is_urgent:
-            return now - waiter.since > URGENT_PATIENCE_SECONDS
-        is_silent = now - max(waiter.since, self._last_work) > SILENCE_SECONDS
-        return is_silent and not self.count(State.WORKING)
+        # The VMs that hold the memory may be busy only until this one has answered.
+        if waiter.is_urgent and now - max(waiter.since, self._last_turnover) > STALL_SECONDS:
+            return True
+        patience = URGENT_PATIENCE_SECONDS if waiter.is_urgent else SILENCE_SECONDS
+        silence = now - max(waiter.since, self._last_work, self._last_turnover)
+        return silence > patience and not self.count(*_FREEABLE)

@@ -4,7 +4,7 @@ Calls outlast the connection that they were sent on, so a guest can be saved whi
 """
 
 import asyncio
-import itertools
+import secrets
 import socket
 from collections.abc import Callable
 
@@ -16,13 +16,17 @@ Pending = asyncio.Future[Reply | None]
 
 
 class Channel:
-    def __init__(self, on_reply: Callable[[Header], None] = lambda header: None) -> None:
+    def __init__(
+        self,
+        on_reply: Callable[[Header], None] = lambda header: None,
+        on_break: Callable[[], None] = lambda: None,
+    ) -> None:
         self.broken = ""
         """What the guest did."""
         self.may_drop = False
         """While this is set, losing the connection does not break the channel."""
         self._on_reply = on_reply
-        self._ids = itertools.count(1)
+        self._on_break = on_break
         self._pending: dict[int, Pending] = {}
         self._transport: asyncio.Transport | None = None
 
@@ -38,7 +42,7 @@ class Channel:
             transport.abort()
 
     def send(self, header: Header, payload: bytes = b"") -> tuple[int, Pending]:
-        frame = protocol.encode(call_id := next(self._ids) % 2**32, header, payload)
+        frame = protocol.encode(call_id := self._new_id(), header, payload)
         reply: Pending = asyncio.get_running_loop().create_future()
         if self._transport and not self.broken and not self._transport.is_closing():
             self._pending[call_id] = reply
@@ -48,7 +52,15 @@ class Channel:
             reply.set_result(None)
         return call_id, reply
 
+    def _new_id(self) -> int:
+        """If a guest could guess it, it could answer calls unread and let them pile up here."""
+        while (call_id := secrets.randbits(32)) in self._pending:
+            pass
+        return call_id
+
     def fail(self, symptom: str) -> None:
+        if not self.broken:
+            self._on_break()
         self.broken = self.broken or symptom
         self.detach()
         while self._pending:

@@ -43,6 +43,7 @@ class Line:
         machine: Machine,
         on_reply: Callable[[Header], None],
         on_tick: Callable[[bool], None],
+        on_break: Callable[[], None],
         on_loss: Callable[[], None],
     ) -> None:
         self.machine = machine
@@ -50,7 +51,7 @@ class Line:
         self.busy_seconds = 0.0
         """The time that calls have taken, on the deadlines' clock."""
         self.clock_is_stale = False
-        self._channel = Channel(on_reply)
+        self._channel = Channel(on_reply, on_break)
         self._on_tick = on_tick
         self._on_loss = on_loss
         self._is_held = False

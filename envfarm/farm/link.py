@@ -88,6 +88,8 @@ class Link:
     async def save(self, folder: Path, lasting: bool) -> None:
         """The VM goes on, even if this fails or is cancelled."""
         saving = asyncio.create_task(self._save(folder, lasting))
+        # A caller that is cancelled twice is gone before it fails.
+        saving.add_done_callback(lambda task: task.cancelled() or task.exception())
         try:
             with waiting_on_farm():
                 await asyncio.shield(saving)

@@ -12,6 +12,7 @@ from envfarm.errors import FarmError, GuestError
 from envfarm.farm import host
 from envfarm.farm.admission import Forecast, MemoryBudget, State
 from envfarm.farm.backends.protocol import Machine
+from envfarm.farm.channel import Pending
 from envfarm.farm.cpu_slots import CpuClaim
 from envfarm.farm.line import Line
 from envfarm.farm.usage import private_mib
@@ -21,6 +22,7 @@ from envfarm.paths import home
 # Long enough for the next step of one tool call, and for the guest to finish with the last.
 _LINGER_SECONDS = 0.02
 _MEASURE_SECONDS = 0.25
+_WATCH_SECONDS = 2.0
 _STALE_CLOCK_SECONDS = 1.0
 _DISK_RESERVE_MIB = 64
 
@@ -49,6 +51,8 @@ class Residence:
         self._away: State | None = State.STARTING
         self._measured_mib, self._measured_at = 0, 0.0
         self._rest_timer: asyncio.TimerHandle | None = None
+        self._watch_timer: asyncio.TimerHandle | None = None
+        self._probe: Pending | None = None
         self._move: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
 
@@ -59,7 +63,9 @@ class Residence:
             await self._budget.admit(self, self._forecast.mib, is_urgent)
             self._forecast.age()
             async with self._cpu.working():
-                self.line = Line(await make(), self._on_reply, self._on_tick, self._begin_closing)
+                self.line = Line(
+                    await make(), self._on_reply, self._on_tick, self._thaw, self._begin_closing
+                )
                 await self.line.open(seconds, is_clone=True)
         except BaseException:
             await self.close()
@@ -129,6 +135,11 @@ class Residence:
 
     def _on_reply(self, header: Header) -> None:
         self._guest_is_busy = bool(header.get("busy"))
+        if self._probe and self._probe.done():
+            self._probe = None
+            # It is not a call, so a farm that has only these is still silent.
+            if self._guest_is_busy:
+                return
         if not self._calls:
             self._rest_soon()
 
@@ -151,6 +162,26 @@ class Residence:
             self._signal(signal.SIGSTOP)
             self._parked_at = time.monotonic()
         self._report(measure=True)
+        self._watch_soon()
+
+    def _watch_soon(self) -> None:
+        if not (self._watch_timer or self._calls or self._parked_at or self.line.lost):
+            self._watch_timer = asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._watch)
+
+    def _watch(self) -> None:
+        """A VM that runs between calls may grow, or its last process may end."""
+        self._watch_timer = None
+        if self._calls or self._away or self._parked_at or self.line.lost:
+            return
+        if self._guest_is_busy and self._can_freeze and self.may_park and not self._probe:
+            _, self._probe = self.line.send({"op": "ping"})
+        self._report(measure=True)
+        self._watch_soon()
+
+    def _thaw(self) -> None:
+        """A stopped VMM could not say whose fault it is that its channel broke."""
+        if self._parked_at and not self.line.lost:
+            self._signal(signal.SIGCONT)
 
     def _unpark(self) -> None:
         self.line.check()
@@ -180,14 +211,12 @@ class Residence:
     @property
     def _state(self) -> State:
         if self._pins:
-            return State.PINNED
+            return State.RUNNING
         if self._calls or (self._rest_timer and not self._parked_at):
             return State.WORKING
         if self.is_spare:
             return State.SPARE
-        if self._parked_at:
-            return State.PARKED
-        return State.RUNNING if self._can_freeze else State.PINNED
+        return State.PARKED if self._parked_at else State.RUNNING
 
     async def _come_back(self) -> None:
         """A move is a task of its own, so a cancelled caller never leaves it half done."""

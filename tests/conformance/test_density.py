@@ -35,7 +35,8 @@ async def test_it_runs_on_while_a_process_that_a_caller_started_is_alive(vm):
     await vm.exec("setsid sleep 500 &")
     await asyncio.sleep(0.5)
     assert not is_stopped(vm)
-    await vm.exec("pkill sleep; while pgrep sleep; do :; done")
+    # The last process ends after the call has.
+    await vm.exec("(sleep 1; pkill sleep) &")
     await until(lambda: is_stopped(vm))
 
 

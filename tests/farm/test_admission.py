@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -66,27 +67,30 @@ async def test_waiters_go_in_order_and_an_urgent_one_goes_first():
         holder = await waiter
 
 
-async def test_only_an_urgent_waiter_hibernates_a_vm_that_is_running():
+async def test_an_urgent_waiter_goes_over_the_budget_and_freezes_no_running_vm():
     budget = MemoryBudget(100, at_once=2)
     running = await Tenant(budget).enter(State.RUNNING)
-    ordinary = asyncio.create_task(Tenant(budget).enter(State.PARKED))
-    assert await is_waiting(ordinary) and not running.evicted
-    await Tenant(budget).enter(State.PARKED, is_urgent=True)
-    assert running.evicted
-    await ordinary
+    await Tenant(budget).enter(State.RUNNING, is_urgent=True)
+    assert budget.charged_mib == 200 and not running.evicted
 
 
-async def test_if_nothing_can_leave_an_urgent_waiter_goes_over_the_budget():
-    budget = MemoryBudget(100, at_once=2)
-    await Tenant(budget).enter(State.PINNED)
-    await Tenant(budget).enter(State.PINNED, is_urgent=True)
-    assert budget.charged_mib == 200
+async def test_urgent_waiters_get_past_a_call_that_never_ends_one_at_a_time(monkeypatch):
+    budget, now = MemoryBudget(100, at_once=4), 0
+    monkeypatch.setattr(admission, "time", SimpleNamespace(monotonic=lambda: now))
+    await Tenant(budget).enter(State.WORKING)
+    waiters = [
+        asyncio.create_task(Tenant(budget).enter(State.WORKING, is_urgent=True)) for _ in range(2)
+    ]
+    for waiter in waiters:
+        assert await is_waiting(waiter)
+        now += admission.STALL_SECONDS + 1
+        await waiter
 
 
 async def test_so_does_an_ordinary_one_once_the_farm_has_fallen_silent(monkeypatch):
     budget = MemoryBudget(100, at_once=2)
-    await Tenant(budget).enter(State.PINNED)
-    waiter = asyncio.create_task(Tenant(budget).enter(State.PINNED))
+    await Tenant(budget).enter(State.RUNNING)
+    waiter = asyncio.create_task(Tenant(budget).enter(State.RUNNING))
     assert await is_waiting(waiter)
     monkeypatch.setattr(admission, "SILENCE_SECONDS", 0)
     await waiter
@@ -115,7 +119,7 @@ async def test_rollouts_that_hold_a_vm_while_they_wait_for_a_grader_all_finish(s
     budget, chance = MemoryBudget(300, at_once=3), random.Random(seed)
 
     async def roll_out():
-        resting = chance.choice([State.PARKED, State.RUNNING, State.PINNED])
+        resting = chance.choice([State.PARKED, State.RUNNING])
         own = await Tenant(budget).enter(resting, chance.randint(20, 300))
         grader = await Tenant(budget).enter(State.WORKING, chance.randint(20, 400), is_urgent=True)
         await asyncio.sleep(0.001)

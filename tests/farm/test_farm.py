@@ -13,15 +13,16 @@ from support import until
 pytestmark = [pytest.mark.vm, pytest.mark.usefixtures("farm")]
 
 
-async def test_a_vm_that_grows_is_charged_for_it_and_pushes_others_out():
+async def test_a_vm_that_grows_between_calls_is_charged_for_it_and_pushes_others_out():
     async with Farm(memory_mib=330) as farm:
         snapshot = await farm.snapshot("python")
         async with farm.restore(snapshot) as idle, farm.restore(snapshot) as growing:
             await idle.write("kept", b"yes")
             assert farm.census().hibernated == 0
-            await growing.exec(["python3", "-c", "b'x' * (330 << 20)"])
-            await until(lambda: farm.census().hibernated == 1)
-            assert farm.census().memory_mib > 330 and len(vmms()) == 1
+            await growing.exec("""(sleep 1; python3 -c "b'x' * (330 << 20)"; sleep 500) &""")
+            await until(lambda: farm.census().hibernated == 1 and farm.census().memory_mib > 330)
+            assert len(vmms()) == 1
+            await growing.exec("pkill sleep; pkill python3; pkill bash")
             assert await idle.read("kept") == b"yes"
 
 

@@ -50,6 +50,17 @@ def test_pages_that_are_cut_short_are_refused(tmp_path, kept):
         pages.apply(tmp_path / "pages", tmp_path / "memory")
 
 
+@pytest.mark.parametrize("offset", [9, 100, 4121], ids=["table", "page", "checksum"])
+def test_so_are_pages_that_are_overwritten(tmp_path, offset):
+    (tmp_path / "memory").write_bytes(bytes(8192))
+    pages.save([(4096, 4096)], tmp_path / "memory", 0, file := tmp_path / "pages")
+    data = bytearray(file.read_bytes())
+    data[offset] ^= 0x10
+    file.write_bytes(data)
+    with pytest.raises(OSError, match="damaged"):
+        pages.apply(file, tmp_path / "memory")
+
+
 def test_a_copy_keeps_its_holes(tmp_path):
     sparse.create(tmp_path / "old", 64)
     with (tmp_path / "old").open("r+b") as file:

@@ -49,7 +49,8 @@ def raw(call_id, header):
     ],
     ids=["stray reply", "huge", "not an object", "not text", "deep", "cut off"],
 )
-async def test_a_bad_frame_breaks_the_channel(sent, complaint):
+async def test_a_bad_frame_breaks_the_channel(sent, complaint, monkeypatch):
+    monkeypatch.setattr(Channel, "_new_id", lambda self: 1)
     near, far = socket.socketpair()
     await (channel := Channel()).attach(near)
     _, reply = channel.send({"op": "read"})
@@ -58,6 +59,16 @@ async def test_a_bad_frame_breaks_the_channel(sent, complaint):
         far.shutdown(socket.SHUT_WR)
         assert await reply is None
     assert complaint in channel.broken
+
+
+async def test_a_guest_cannot_answer_a_call_that_it_has_not_read():
+    near, far = socket.socketpair()
+    await (channel := Channel()).attach(near)
+    seen, _ = channel.send({"op": "ping"})
+    _, unread = channel.send({"op": "send"}, bytes(1 << 20))
+    with far:
+        far.sendall(raw((seen + 1) % 2**32, b"{}"))
+        assert await unread is None and "answers no call" in channel.broken
 
 
 @given(st.lists(st.tuples(headers, st.binary()), max_size=5), st.integers(1, 50), st.randoms())

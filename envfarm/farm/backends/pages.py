@@ -1,12 +1,13 @@
 """The pages of a guest's memory that differ from the file that it was restored from.
 
-They are stored as a count of runs, each run's offset and length, and then the runs' bytes.
+They are stored as a count of runs, each run's offset and length, the runs' bytes and a CRC-32.
 """
 
 import errno
 import mmap
 import os
 import re
+import zlib
 from array import array
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -41,9 +42,13 @@ def private_runs(pid: int, address: int, size: int) -> list[Run]:
 def save(runs: list[Run], source: Path, origin: int, pages: Path) -> None:
     """Offsets count from `origin` in the source, which may be a process's /proc/PID/mem."""
     with source.open("rb", buffering=0) as memory, pages.open("wb", _PIECE_BYTES) as file:
-        array("Q", [len(runs), *chain.from_iterable(runs)]).tofile(file)
+        table = array("Q", chain.from_iterable(runs))
+        file.write(array("Q", [len(runs)]) + table)
+        checksum = zlib.crc32(table)
         for offset, length in _pieces(runs):
-            file.write(_read(memory.fileno(), length, origin + offset))
+            file.write(data := _read(memory.fileno(), length, origin + offset))
+            checksum = zlib.crc32(data, checksum)
+        file.write(checksum.to_bytes(4))
 
 
 def apply(pages: Path, target: Path, origin: int = 0) -> None:
@@ -54,12 +59,16 @@ def apply(pages: Path, target: Path, origin: int = 0) -> None:
             table.fromfile(file, 2 * table.pop())
         except (EOFError, ValueError, MemoryError, OverflowError):
             raise _damaged(pages) from None
+        checksum = zlib.crc32(table)
         for offset, length in _pieces(zip(table[::2], table[1::2], strict=True)):
             if len(data := file.read(length)) != length:
                 raise _damaged(pages)
+            checksum = zlib.crc32(data, checksum)
             while data:
                 written = os.pwrite(memory.fileno(), data, origin + offset)
                 data, offset = data[written:], offset + written
+        if file.read(4) != checksum.to_bytes(4):
+            raise _damaged(pages)
 
 
 def _pieces(runs: Iterable[Run]) -> Iterator[Run]:
