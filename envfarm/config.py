@@ -4,14 +4,14 @@ from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from envfarm.inputs import Strict
+from envfarm.inputs import Strict, matching
 
 MAX_GROUP_SIZE = 128
 
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Name = Annotated[str, Field(min_length=1)]
 Positive = Annotated[float, Field(gt=0)]
-Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:(0|[1-9][0-9]?))?)$")]
+Device = Annotated[str, matching(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", "auto, cpu, cuda or cuda:N")]
 VmMemory = Annotated[int, Field(ge=256, le=1 << 18, strict=True)]
 VmDisk = Annotated[int, Field(ge=64, le=1 << 20, strict=True)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]

@@ -1,13 +1,14 @@
 """Reads what users wrote, and turns every fault in it into one `InputError` line."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import UnionType
 from typing import Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails, from_json
 
 from envfarm.errors import InputError
@@ -22,6 +23,17 @@ class Strict(BaseModel):
     """The base of every model that users fill in: an unknown key is an error."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+def matching(pattern: str, in_words: str) -> AfterValidator:
+    """pydantic's own `pattern` shows the user the expression."""
+
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"should be {in_words} (got {repr(text)[:80]})")
+        return text
+
+    return AfterValidator(check)
 
 
 def read_text(path: Path) -> str:

@@ -29,7 +29,10 @@ class Scratch:
     """A private folder. It goes with `remove`, with this object, or when Python exits."""
 
     def __init__(self) -> None:
-        self.path = _own_area(home() / LIVE, os.getpid()) / str(next(_serial))
+        if not _own_area(parent := home() / LIVE, os.getpid()).exists():
+            # The cache was deleted between two farms.
+            _own_area.cache_clear()
+        self.path = _own_area(parent, os.getpid()) / str(next(_serial))
         self.path.mkdir()
         self.remove = weakref.finalize(self, _remove_if_ours, self.path, os.getpid())
 

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, ConfigDict, Field, StrictBool, field_valida
 
 from envfarm.config import VmDisk, VmMemory
 from envfarm.files import Tree, digest
-from envfarm.inputs import Strict
+from envfarm.inputs import Strict, matching
 from envfarm.network_rules import AllowList
 
 WORKSPACE = "/workspace"
@@ -36,7 +36,7 @@ class GraderSpec(Strict):
 class Service(Strict):
     """A program that is running, and ready, when each clone wakes."""
 
-    name: str = Field(pattern=r"^[\w][\w.-]{0,63}$")
+    name: Annotated[str, matching(r"\w[\w.-]{0,63}", "up to 64 letters, digits, _, . and -")]
     command: _Command
     ready: _Command
     timeout: _Seconds = 120.0

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
@@ -100,21 +100,27 @@ def _find(source: str, name: str | None) -> "str | Task":
             raise InputError(f"--task picks from a set of tasks, and '{source}' is not one")
         recipe_for(source)
         return source
-    return _pick({task.name: task for _, task in load_tasks(source)}, source, name)
+    placed = {task.name: (place, task) for place, task in load_tasks(source)}
+    place, task = placed[_pick(placed, source, name)]
+    try:
+        recipe_for(task.image)
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+    return task
 
 
-def _pick(tasks: dict[str, "Task"], source: str, name: str | None) -> "Task":
+def _pick(tasks: Collection[str], source: str, name: str | None) -> str:
     from envfarm.inputs import suggest
 
     if name is None and len(tasks) > 1:
         raise InputError(f"{source}: holds {len(tasks)} tasks; pick one, as in --task {min(tasks)}")
     if name is None:
-        return next(iter(tasks.values()))
+        return min(tasks)
     if name not in tasks:
         hint = suggest(name, tasks)
         is_short = len(tasks) <= _MOST_LISTED_TASKS or hint.endswith("?")
         raise InputError(f"{source}: no task is called '{name}'{hint if is_short else ''}")
-    return tasks[name]
+    return name
 
 
 def _in_a_vm(farm: "Farm", source: "str | Task", use: _Use) -> int:

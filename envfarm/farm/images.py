@@ -14,7 +14,7 @@ from pydantic import Field
 from envfarm import cache
 from envfarm.errors import InputError
 from envfarm.farm import host
-from envfarm.inputs import Strict, read_toml, suggest, unreadable, validate
+from envfarm.inputs import Strict, matching, read_toml, suggest, unreadable, validate
 from envfarm.paths import bundled
 
 _log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ _BUILD_OPTIONS = (
 # LZ4, because an emulated guest pays dearly for anything stronger.
 _PACK_OPTIONS = ("-tar", "-comp", "lz4", "-root-mode", "755", "-root-uid", "0", "-root-gid", "0")
 
-_DebianName = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9+.-]*$")]
+_DebianName = Annotated[str, matching(r"[a-z0-9][a-z0-9+.-]*", "a Debian name, in lower case")]
 
 
 class Recipe(Strict):

@@ -50,7 +50,7 @@ def test_set_keeps_a_bare_string_whole(value):
         ("[train]\nstep = 1", [], "run.toml: train.step: unknown key; did you mean 'steps'?"),
         ("Seed = 1", [], "run.toml: Seed: unknown key; did you mean 'seed'?"),
         ("[limits]\nturns = true", [], "limits.turns: should be a valid integer (got True)"),
-        ('[sampling]\ndevice = "gpu"', [], "sampling.device: String should match"),
+        ('[sampling]\ndevice = "gpu"', [], "sampling.device: should be auto, cpu, cuda"),
         ("limits = 3", [], "limits: should be a table"),
         ("[limits]\nseconds = nan", [], "limits.seconds: should be a finite number"),
         ("[train]", [], "group_size: training compares rollouts"),

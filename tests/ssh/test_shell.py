@@ -13,7 +13,7 @@ import pytest
 
 from envfarm.cli import main
 from leaks import scratch_folders, vmms
-from support import BUGGY, ENVFARM, add_task_folder
+from support import ADD_TOML, BUGGY, ENVFARM, add_task_folder
 
 
 @contextmanager
@@ -112,6 +112,7 @@ class TestWithAVm:
         ("python ls", "a command goes after --"),
         ("set", "holds 2 tasks; pick one, as in --task one"),
         ("set --task tw", "no task is called 'tw'; did you mean 'two'?"),
+        ("typo", "typo/task.toml: unknown image 'pyton'"),
         ("--task one", "'python' is not one"),
         ("--backend qmu", "qemu"),
         ("--port 22", "need --ssh"),
@@ -124,6 +125,7 @@ class TestWithAVm:
 def test_bad_input_gets_one_line(arguments, message, tmp_path, monkeypatch, capsys):
     for name in ("one", "two"):
         add_task_folder(tmp_path / "set" / name)
+    add_task_folder(tmp_path / "typo", f'image = "pyton"\n{ADD_TOML}')
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["envfarm", "shell", *arguments.split()])
     with pytest.raises(SystemExit) as ending:
