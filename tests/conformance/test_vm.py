@@ -46,6 +46,8 @@ async def test_file_errors_are_ordinary_and_never_block(vm):
 
 
 async def test_a_timeout_kills_all_that_the_command_started(vm):
+    # In a nested host, the first start of these programs takes longer than the timeout.
+    await vm.exec("setsid sleep 0")
     result = await vm.exec("echo early; setsid sleep 500 & sleep 500", timeout=3)
     assert result.timed_out and result.stdout == b"early\n"
     assert (await vm.exec("pgrep sleep")).exit_code == 1
