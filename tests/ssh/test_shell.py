@@ -56,7 +56,8 @@ class TestWithAVm:
             os.write(keyboard, b"stty size\r")
             read_until(keyboard, b"30 100")
             termios.tcsetwinsize(keyboard, (20, 50))
-            os.write(keyboard, b"(until stty size | grep '20 5.'; do :; done; exec sleep 600)\r")
+            # The size comes from a program that stays: bash drops a Ctrl-C that meets an exit.
+            os.write(keyboard, b"until stty size | grep '20 5.' >now; do :; done; tail -f now\r")
             read_until(keyboard, b"20 50")
             os.write(keyboard, b"\x03")
             read_until(keyboard, b"/workspace# ")
