@@ -14,6 +14,11 @@ WORKSPACE = "/workspace"
 TESTS = "/tests"
 
 
+def is_recipe_path(image: str) -> bool:
+    """Any other image is the name of a bundled recipe."""
+    return image.lower().endswith(".toml")
+
+
 def _as_script(command: str) -> str:
     if "\0" in command or not command.strip():
         raise ValueError("should be a shell command")

@@ -89,11 +89,12 @@ def _find(source: str, name: str | None) -> "str | Task":
     from envfarm.farm.images import bundled_recipes, recipe_for
     from envfarm.formats.task_folder import SETTINGS, is_task_folder
     from envfarm.formats.tasks import load_tasks
+    from envfarm.task import is_recipe_path
 
     if os.path.basename(source) == SETTINGS:
         source = os.path.dirname(source) or "."
-    is_path = os.path.exists(source) or "/" in source or source.endswith(".jsonl")
-    is_image = source.endswith(".toml") or not (is_path or plugins.is_file_reference(source))
+    is_path = os.path.exists(source) or "/" in source or source.lower().endswith(".jsonl")
+    is_image = is_recipe_path(source) or not (is_path or plugins.is_file_reference(source))
     # A folder that happens to be called `python` is no reason to refuse the default.
     if is_image or (source in bundled_recipes() and not name and not is_task_folder(Path(source))):
         if name is not None:

@@ -16,6 +16,7 @@ from envfarm.errors import InputError
 from envfarm.farm import host
 from envfarm.inputs import Strict, matching, read_toml, suggest, unreadable, validate
 from envfarm.paths import bundled
+from envfarm.task import is_recipe_path
 
 _log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ def bundled_recipes() -> dict[str, Path]:
 
 def recipe_for(name: str) -> Recipe:
     """`name` is a bundled recipe, or a path that ends in `.toml`. Cheap to call for each task."""
-    if name.endswith(".toml"):
+    if is_recipe_path(name):
         return _read_recipe(name, _version_of(name))
     if name not in (recipes := bundled_recipes()):
         raise InputError(f"unknown image '{name}'{suggest(name, recipes)}")

@@ -9,7 +9,7 @@ from envfarm import plugins
 from envfarm.errors import InputError
 from envfarm.formats.task_folder import SETTINGS, is_task_folder, load_task_folder
 from envfarm.inputs import explain, read_jsonl, unreadable, validate
-from envfarm.task import Task
+from envfarm.task import Task, is_recipe_path
 
 MAX_TASKS = 1_000_000
 
@@ -50,7 +50,7 @@ def _tasks_at(source: str) -> Iterator[Placed]:
 
 def _anchored(task: Task, base: Path) -> Task:
     graders = [g.model_copy(update={"type": plugins.anchored(g.type, base)}) for g in task.graders]
-    image = str(base.absolute() / task.image) if task.image.endswith(".toml") else task.image
+    image = str(base.absolute() / task.image) if is_recipe_path(task.image) else task.image
     return task.model_copy(update={"graders": graders, "image": image})
 
 
