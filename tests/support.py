@@ -6,9 +6,12 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
-from envfarm import Task
+import pytest
+
+from envfarm import Farm, FarmError, Task
 from envfarm.config import RunConfig
 from envfarm.controller.group import GroupRequest, GroupRunner
 from envfarm.policy.protocol import Call
@@ -71,6 +74,20 @@ class Plays(NoopPolicy):
         calls = self.scripts[self.conversations % len(self.scripts)]
         self.conversations += 1
         return Playback([call] for call in calls)
+
+
+@asynccontextmanager
+async def farm_on(backend, pytestconfig):
+    """Skips the test if Firecracker cannot run here, unless `--backend` asks for it."""
+    async with AsyncExitStack() as stack:
+        try:
+            farm = await stack.enter_async_context(Farm(backend))
+        except FarmError as error:
+            if backend != "firecracker" or backend in (pytestconfig.getoption("backend") or ()):
+                raise
+            pytest.skip(f"{error}; it runs nested in test_firecracker.py")
+        await farm.snapshot("python")
+        yield farm
 
 
 async def run_group(farm, task, policy, size=1, **settings):

@@ -150,6 +150,20 @@ async def test_only_what_envfarm_made_is_ever_removed(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("empty_home")
+async def test_clean_says_what_it_could_not_remove_and_removes_it_next_time():
+    await store("stuck", kind="snapshots")
+    (mount_point := home() / "snapshots/stuck/mounted").mkdir()
+    # Not even root can remove a mount point. This one exists only for the one command.
+    mounted = ["unshare", "-rm", "sh", "-ec", 'mount -t tmpfs none "$0"; exec "$@"', mount_point]
+    result = envfarm("clean", program=[*mounted, *ENVFARM])
+    assert result.returncode == 1
+    assert "snapshots: 1 folder, could not be removed" in result.stdout
+    assert result.stderr == f"error: cannot remove some files in {home()}; check who owns them\n"
+    lines("clean")
+    assert listing("snapshots") == []
+
+
+@pytest.mark.usefixtures("empty_home")
 def test_clean_makes_no_home_and_names_one_that_is_no_folder():
     assert lines("clean") == [f"freed 0 B in {home()}"]
     assert not home().exists()

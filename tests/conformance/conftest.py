@@ -2,8 +2,9 @@
 
 import pytest
 
-from envfarm import Farm, FarmError, plugins
+from envfarm import plugins
 from envfarm.farm.backends.protocol import Capability
+from support import farm_on
 
 
 def pytest_generate_tests(metafunc):
@@ -26,17 +27,8 @@ def backend(request):
 
 @pytest.fixture(scope="session")
 async def farm(backend, pytestconfig):
-    try:
-        farm = await Farm(backend).__aenter__()
-    except FarmError as error:
-        if backend != "firecracker" or pytestconfig.getoption("backend"):
-            raise
-        pytest.skip(f"{error}; it runs nested in test_firecracker.py")
-    try:
-        await farm.snapshot("python")
+    async with farm_on(backend, pytestconfig) as farm:
         yield farm
-    finally:
-        await farm.__aexit__()
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ from envfarm.farm.backends import firecracker, firecracker_memory
 from envfarm.farm.backends.firecracker_jail import JAILED_ID
 from envfarm.farm.backends.firecracker_machine import FirecrackerMachine
 from leaks import vmms
-from support import add_task, until
+from support import add_task, farm_on, until
 
 pytestmark = pytest.mark.vm
 
@@ -34,17 +34,8 @@ print(Api(sys.argv[2]).vm_config.get().text)
 
 @pytest.fixture(scope="module")
 async def farm(pytestconfig):
-    try:
-        farm = await Farm("firecracker").__aenter__()
-    except FarmError as error:
-        if "firecracker" in (pytestconfig.getoption("backend") or ()):
-            raise
-        pytest.skip(f"{error}; it runs nested in test_firecracker.py")
-    try:
-        await farm.snapshot("python")
+    async with farm_on("firecracker", pytestconfig) as farm:
         yield farm
-    finally:
-        await farm.__aexit__()
 
 
 async def hibernate(farm, vm):
