@@ -85,10 +85,12 @@ async def test_the_printed_command_passes_on_input_both_outputs_and_the_status(a
 async def test_a_terminal_has_its_size_job_control_and_all_of_its_last_output(access):
     def use(client):
         channel = client.invoke_shell("vt100", width=100, height=30)
+        channel.settimeout(120)
         channel.sendall("echo $TERM $(stty size)\n")
         read_until(channel, b"vt100 30 100")
         channel.resize_pty(50, 20)
-        channel.sendall("(echo $(stty size); exec sleep 600)\n")
+        # One program prints and sleeps: bash loses a Ctrl-C that comes just before an exec.
+        channel.sendall("perl -e 'print `stty size`; sleep 600'\n")
         read_until(channel, b"20 50")
         channel.sendall("\x03")
         read_until(channel, b"# ")
