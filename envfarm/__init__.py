@@ -7,16 +7,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from envfarm.episode import Score
+    from envfarm.episode import Check, Score
     from envfarm.errors import FarmError, GuestError, InputError
     from envfarm.farm.farm import Farm
     from envfarm.grading.grader import Attempt, Grader
     from envfarm.task import Task
 
-__all__ = ["Attempt", "Farm", "FarmError", "Grader", "GuestError", "InputError", "Score", "Task"]
+__all__ = [
+    "Attempt",
+    "Check",
+    "Farm",
+    "FarmError",
+    "Grader",
+    "GuestError",
+    "InputError",
+    "Score",
+    "Task",
+]
 
 _MODULES = {
     "Attempt": "grading.grader",
+    "Check": "episode",
     "Farm": "farm.farm",
     "FarmError": "errors",
     "Grader": "grading.grader",

@@ -82,6 +82,14 @@ class Segment(_Value):
         return self
 
 
+class Check(_Value):
+    """One test, case or criterion within a score. `value` says how far it holds."""
+
+    name: str
+    value: float = Field(ge=0, le=1, allow_inf_nan=False)
+    reason: str = ""
+
+
 class Score(_Value):
     """One grader's verdict on one attempt."""
 
@@ -89,6 +97,7 @@ class Score(_Value):
     reason: str = ""
     timed_out: bool = False
     """The verdict rests on a deadline, so it is never cached."""
+    checks: list[Check] = Field(default_factory=list)
 
 
 class Grade(_Value):
@@ -97,8 +106,10 @@ class Grade(_Value):
     grader: str
     weight: float
     gate: bool
-    score: Score
+    score: Score | None
     cached: bool = False
+    skipped: str | None = None
+    """Why the grader did not run, and so has no score."""
 
 
 class Episode(_Value):

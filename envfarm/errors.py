@@ -21,6 +21,10 @@ class PolicyError(EnvfarmError):
     """The engine behind a policy failed. This is never scored."""
 
 
+class ModelError(EnvfarmError):
+    """A model that a grader asked gave no usable reply. This is never scored."""
+
+
 class GraderError(EnvfarmError):
     """A grader could not reach a verdict. This is never scored."""
 
