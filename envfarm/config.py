@@ -11,6 +11,7 @@ MAX_GROUP_SIZE = 128
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Name = Annotated[str, Field(min_length=1)]
 Positive = Annotated[float, Field(gt=0)]
+Cost = Annotated[float, Field(ge=0, le=1)]
 Device = Annotated[str, matching(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", "auto, cpu, cuda or cuda:N")]
 VmMemory = Annotated[int, Field(ge=256, le=1 << 18, strict=True)]
 VmDisk = Annotated[int, Field(ge=64, le=1 << 20, strict=True)]
@@ -51,6 +52,22 @@ class Sampling(_Table):
     threads: Count | None = None
 
 
+class ModelConfig(_Table):
+    """A model that graders ask by name, such as `judge`."""
+
+    spec: Name
+
+
+class LengthPenalty(_Table):
+    """What each token, call and turn costs at first. `k` and `q` say how fast that cost falls."""
+
+    per_token: Cost = 1e-5
+    per_tool_call: Cost = 5e-4
+    per_turn: Cost = 5e-4
+    k: float = Field(default=20.0, ge=1e-9, le=1e9)
+    q: float = Field(default=1.0, ge=0, le=100)
+
+
 class Train(_Table):
     trainer: str = "grpo"
     steps: Count = 100
@@ -60,6 +77,7 @@ class Train(_Table):
     max_importance_ratio: float = Field(default=2.0, ge=1)
     max_grad_norm: Positive = 1.0
     router_replay: bool = True
+    length_penalty: LengthPenalty = LengthPenalty()
     micro_batch_tokens: Count = 4096
     checkpoint_every: Count = 50
     device: Device = "auto"
@@ -117,6 +135,7 @@ class RunConfig(_Table):
     limits: Limits = Limits()
     errors: Errors = Errors()
     sampling: Sampling = Sampling()
+    models: dict[str, ModelConfig] = Field(default_factory=dict)
     midtrain: Midtrain | None = None
     train: Train | None = None
     heldout: Heldout | None = None
