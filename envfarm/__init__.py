@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from envfarm.episode import Check, Score
     from envfarm.errors import FarmError, GuestError, InputError
     from envfarm.farm.farm import Farm
-    from envfarm.grading.grader import Attempt, Grader
+    from envfarm.grading.attempt import Attempt
+    from envfarm.grading.grader import Grader
     from envfarm.task import Task
 
 __all__ = [
@@ -26,7 +27,7 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Attempt": "grading.grader",
+    "Attempt": "grading.attempt",
     "Check": "episode",
     "Farm": "farm.farm",
     "FarmError": "errors",

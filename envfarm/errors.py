@@ -17,6 +17,10 @@ class FarmError(EnvfarmError):
     """The host, an image build or a VMM failed. This is never scored."""
 
 
+class StartError(FarmError):
+    """A task's set-up, a service or a standby program failed inside its VM."""
+
+
 class PolicyError(EnvfarmError):
     """The engine behind a policy failed. This is never scored."""
 

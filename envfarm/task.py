@@ -13,6 +13,8 @@ from envfarm.network_rules import AllowList
 WORKSPACE = "/workspace"
 TESTS = "/tests"
 
+Carry = Literal["files", "disk", "live"]
+
 
 def is_recipe_path(image: str) -> bool:
     """Any other image is the name of a bundled recipe."""
@@ -61,7 +63,7 @@ class TaskSettings(Strict):
     format: Literal[1] = 1
     image: str = "python"
     graders: list[GraderSpec] = Field(min_length=1, max_length=64)
-    carry: Literal["files"] = "files"
+    carry: Carry = "files"
     cpus: int = Field(default=1, ge=1, le=32, strict=True)
     memory_mib: VmMemory | None = None
     disk_mib: VmDisk | None = None

@@ -14,6 +14,7 @@ import pytest
 from envfarm import Farm, FarmError, Task
 from envfarm.config import RunConfig
 from envfarm.controller.group import GroupRequest, GroupRunner
+from envfarm.policy.models import Models
 from envfarm.policy.protocol import Call
 from envfarm.policy.scripted import NoopPolicy, Playback
 
@@ -93,7 +94,8 @@ async def farm_on(backend, pytestconfig):
 async def run_group(farm, task, policy, size=1, **settings):
     config = RunConfig.model_validate({"tasks": "-", "policy": "-", **settings})
     request = GroupRequest(id="group", task=task, size=size)
-    return await GroupRunner(farm, policy, config).run_group(request)
+    async with Models(config.models) as models:
+        return await GroupRunner(farm, policy, config, models).run_group(request)
 
 
 async def run_episode(farm, task, *calls, **settings):

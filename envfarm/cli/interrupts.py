@@ -7,6 +7,8 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
+from envfarm.grading.hangs import GraderThreads
+
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Wrappers such as `timeout` deliver one signal twice.
 _ECHO_SECONDS = 1.0
@@ -19,6 +21,7 @@ def run_until_signal(work: Coroutine[Any, Any, None]) -> int:
 
 async def _supervise(work: Coroutine[Any, Any, None]) -> int:
     loop, task = asyncio.get_running_loop(), asyncio.create_task(work)
+    loop.set_default_executor(GraderThreads())
     status, asked_at = 0, 0.0
 
     def stop(number: int) -> None:

@@ -1,16 +1,19 @@
 """Loads and checks all of a run's input, before anything starts."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from envfarm import plugins
-from envfarm.config import RunConfig
+from envfarm.config import FarmConfig, RunConfig
 from envfarm.controller.midtraining import MidtrainingJob
 from envfarm.errors import InputError
+from envfarm.farm.backends.choice import can_fork
 from envfarm.farm.farm import Farm
 from envfarm.farm.images import recipe_for
 from envfarm.formats.tasks import load_tasks
-from envfarm.grading.loading import graders_of
+from envfarm.grading.loading import check_graders
 from envfarm.policy.loading import load_policy
+from envfarm.policy.models import Models
 from envfarm.policy.protocol import Policy, TrainablePolicy
 from envfarm.task import Task
 
@@ -19,6 +22,7 @@ from envfarm.task import Task
 class Plan:
     config: RunConfig
     farm: Farm
+    models: Models
     tasks: list[Task]
     heldout: list[Task]
     start: Policy | MidtrainingJob
@@ -44,21 +48,26 @@ def make_plan(config: RunConfig) -> Plan:
                 f"policy {config.policy} has no weights to train; to evaluate it, pass --tasks"
                 " and leave out --steps and [train]"
             )
-    tasks = _checked_tasks(config.tasks, policy)
-    heldout = _checked_tasks(config.heldout.tasks, policy) if config.heldout else []
+    models = Models(config.models)
+    load = partial(checked_tasks, policy=policy, models=models, farm=config.farm)
+    tasks, heldout = load(config.tasks), load(config.heldout.tasks) if config.heldout else []
     _refuse_overlap(tasks, heldout)
     if policy:
-        return Plan(config, farm, tasks, heldout, policy)
+        return Plan(config, farm, models, tasks, heldout, policy)
     assert config.midtrain
-    return Plan(config, farm, tasks, heldout, MidtrainingJob(config.midtrain))
+    return Plan(config, farm, models, tasks, heldout, MidtrainingJob(config.midtrain))
 
 
-def _checked_tasks(source: str, policy: Policy | None) -> list[Task]:
+def checked_tasks(
+    source: str, policy: Policy | None, models: Models, farm: FarmConfig
+) -> list[Task]:
     placed = load_tasks(source)
     for place, task in placed:
         try:
             recipe_for(task.image)
-            graders_of(task)
+            check_graders(task, models)
+            if task.carry == "live" and not can_fork(farm.backend):
+                raise InputError(f'carry: "live" needs a fork, and {farm.backend} cannot make one')
             if policy:
                 policy.check(task)
         except InputError as error:

@@ -1,11 +1,12 @@
-"""One try at an episode: a fresh VM, the agent loop, and the files that it changed."""
+"""One try at an episode: a fresh VM, the agent loop, and what it leaves for the graders."""
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from envfarm.config import Limits
 from envfarm.episode import Episode, Status, Stop
 from envfarm.errors import FarmError, GuestError, PolicyError
+from envfarm.farm.carry import fork_live, save_disk
 from envfarm.farm.farm import Farm
 from envfarm.farm.snapshot import Snapshot
 from envfarm.farm.trees import collect_changes, watch_workspace
@@ -14,11 +15,18 @@ from envfarm.policy.protocol import Policy
 from envfarm.task import Task
 
 
+class Rollout(NamedTuple):
+    episode: Episode
+    """Ungraded. Its status is `error` if the farm or the engine failed."""
+    start: Snapshot | None
+    carried: Snapshot | None
+
+
 async def roll_out(
     farm: Farm, policy: Policy, limits: Limits, task: Task, episode_id: str, seed: int
-) -> tuple[Episode, Snapshot | None]:
-    """An ungraded episode and its start. Its status is `error` if the farm or the engine failed."""
+) -> Rollout:
     snapshot: Snapshot | None = None
+    carried: Snapshot | None = None
     loop: AgentLoop | None = None
     started = ready = time.monotonic()
     try:
@@ -28,7 +36,7 @@ async def roll_out(
             with blaming_the_engine():
                 loop = AgentLoop(policy.converse(opening_prompt(task, limits, seed)), vm, limits)
             await loop.run()
-            outcome = await _outcome(loop)
+            outcome, carried = await _outcome(loop, task)
     # Faults that the policy caused are dealt with inside, so these came before it acted.
     except (FarmError, PolicyError, GuestError, OSError) as error:
         outcome = {"status": Status.ERROR, "error": str(error)}
@@ -45,17 +53,23 @@ async def roll_out(
         seconds={stage: round(spent, 3) for stage, spent in seconds.items()},
         **outcome,
     )
-    return episode, snapshot
+    return Rollout(episode, snapshot, carried)
 
 
-async def _outcome(loop: AgentLoop) -> dict[str, Any]:
-    stop = loop.stop
+async def _outcome(loop: AgentLoop, task: Task) -> tuple[dict[str, Any], Snapshot | None]:
+    stop, carried = loop.stop, None
     try:
+        # Collecting the changes ends every process.
+        if task.carry == "live":
+            carried = await fork_live(loop.vm)
         result: dict[str, Any] = {"submission": await collect_changes(loop.vm)}
+        if task.carry == "disk":
+            carried = await save_disk(loop.vm, task)
     except GuestError as error:
         stop, result = Stop.GUEST_LOST, {"forfeit": str(error)}
     except OSError as error:
         result = {"forfeit": f"the workspace cannot be submitted: {error.strerror}"}
     status = Status.FINISHED if stop is Stop.SUBMITTED else Status.TRUNCATED
     with blaming_the_engine():
-        return {"status": status, "stop": stop, "segments": loop.conversation.segments(), **result}
+        segments = loop.conversation.segments()
+    return {"status": status, "stop": stop, "segments": segments, **result}, carried

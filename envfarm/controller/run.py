@@ -47,7 +47,7 @@ class _Run:
     async def run(self) -> None:
         plan, config = self._plan, self._config
         policy, learner = await self._start()
-        runner = GroupRunner(plan.farm, policy, config)
+        runner = GroupRunner(plan.farm, policy, config, plan.models)
         budget = ErrorBudget(config.errors.budget, plan.episodes)
         dispatcher = Dispatcher(runner, self._writer, budget, self._progress, config.concurrency)
         if not (learner and config.train):
@@ -63,6 +63,7 @@ class _Run:
             await dispatcher.evaluate(tasks, heldout.group_size, Phase.HELDOUT, step, title)
 
     async def _start(self) -> tuple[Policy, Learner | None]:
+        await self._open_judges()
         start = self._plan.start
         if not isinstance(start, MidtrainingJob):
             # A model that does not load is bad input, so it is found before any VM boots.
@@ -74,6 +75,13 @@ class _Run:
             model = await start.cached(self._progress)
             self._writer.note(midtrained_model=str(model))
             return await self._open_models(load_policy(f"hf:{model}", self._config.sampling))
+
+    async def _open_judges(self) -> None:
+        if self._config.models:
+            models = self._plan.models
+            with self._progress.stage("loading the graders' models"):
+                await self._stack.enter_async_context(models)
+            self._stack.callback(lambda: self._writer.note(model_usage=models.usage()))
 
     async def _open_farm(self) -> None:
         farm = self._plan.farm

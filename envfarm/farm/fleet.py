@@ -51,7 +51,7 @@ class Fleet:
     @asynccontextmanager
     async def restore(self, snapshot: Snapshot) -> AsyncIterator[VM]:
         async with AsyncExitStack() as stack:
-            with waiting_on_farm(), _blaming_the_farm():
+            with waiting_on_farm(), _blaming(snapshot.saved.is_untrusted):
                 vm = await self._spare(snapshot.saved) or await self._clone(snapshot.saved)
                 stack.push_async_callback(self._end, vm)
                 vm.link.residence.may_park, vm.origin = snapshot.park, snapshot
@@ -85,10 +85,11 @@ class Fleet:
             raise FarmError("the snapshot was made by another backend")
         if not saved.is_intact():
             raise FarmError(f"the cache of {saved.folder.path} is damaged; take the snapshot again")
-        restore = partial(self._backend.restore, saved.spec, saved.folder.path)
-        vm = await self._start(restore, saved.spec, saved.forecast)
+        start = self._backend.boot if saved.reboots else self._backend.restore
+        make = partial(start, saved.spec, saved.folder.path)
+        vm = await self._start(make, saved.spec, saved.forecast, saved.is_untrusted)
         try:
-            with _blaming_the_farm():
+            with _blaming(saved.is_untrusted):
                 for step in saved.relaunch:
                     await step(vm)
         except BaseException:
@@ -97,7 +98,11 @@ class Fleet:
         return vm
 
     async def _start(
-        self, make: Callable[[], Awaitable[Machine]], spec: MachineSpec, forecast: Forecast
+        self,
+        make: Callable[[], Awaitable[Machine]],
+        spec: MachineSpec,
+        forecast: Forecast,
+        is_untrusted: bool = False,
     ) -> VM:
         async def make_if_open() -> Machine:
             self._require_open()
@@ -108,12 +113,12 @@ class Fleet:
             Terms(self._budget, cpu, forecast, self._can_freeze), self._residences.discard
         )
         self._residences.add(residence)
-        with _blaming_the_farm():
+        with _blaming(is_untrusted):
             await residence.start(make_if_open, START_SECONDS, is_urgent=_holds_a_vm())
         if not self._is_open:
             await residence.close()
             self._require_open()
-        return VM(Link(residence), spec, self._origin if self._can_freeze else None)
+        return VM(Link(residence), spec, self._origin, self._can_freeze)
 
     def _require_open(self) -> None:
         if not self._is_open:
@@ -126,9 +131,11 @@ def _holds_a_vm() -> bool:
 
 
 @contextmanager
-def _blaming_the_farm() -> Iterator[None]:
-    """No untrusted code has run yet, so whatever goes wrong is the farm's fault."""
+def _blaming(is_untrusted: bool) -> Iterator[None]:
+    """Until a policy has acted on a machine, whatever goes wrong is the farm's fault."""
     try:
         yield
     except (GuestError, OSError) as error:
+        if is_untrusted and isinstance(error, GuestError):
+            raise
         raise FarmError(f"cannot start a VM: {error}") from error

@@ -4,7 +4,7 @@ import errno
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from envfarm.errors import FarmError, GuestError
+from envfarm.errors import GuestError, StartError
 from envfarm.farm.egress import temporary_egress
 from envfarm.farm.trees import put_workspace
 from envfarm.farm.vm import VM, ExecResult
@@ -46,7 +46,7 @@ async def _run_setup(task: Task, number: int, vm: VM, refusals: Sequence[str]) -
     if result.timed_out or result.exit_code:
         problem = _describe(result, task.setup_timeout)
         causes = "".join(f"; network.setup {refusal}" for refusal in refusals)
-        raise FarmError(f"task {task.name}: {step} {problem}{causes}")
+        raise StartError(f"task {task.name}: {step} {problem}{causes}")
 
 
 async def start_services(task: Task, vm: VM) -> None:
@@ -59,7 +59,7 @@ async def start_services(task: Task, vm: VM) -> None:
             )
             if problem := await _await_readiness(service, vm):
                 tail = await vm.exec(["tail", "-c", str(_SHOWN_CHARS), log])
-                raise FarmError(f"task {task.name}: {step} {problem}{_tail(tail, 'log')}")
+                raise StartError(f"task {task.name}: {step} {problem}{_tail(tail, 'log')}")
 
 
 @contextmanager
@@ -68,10 +68,10 @@ def _step(task: Task, name: str) -> Iterator[None]:
     try:
         yield
     except GuestError as error:
-        raise FarmError(f"task {task.name}: {name}: {error}") from None
+        raise StartError(f"task {task.name}: {name}: {error}") from None
     except OSError as error:
         advice = "; raise disk_mib" if error.errno == errno.ENOSPC else ""
-        raise FarmError(f"task {task.name}: {name}: {error.strerror} in the VM{advice}") from None
+        raise StartError(f"task {task.name}: {name}: {error.strerror} in the VM{advice}") from None
 
 
 async def _await_readiness(service: Service, vm: VM) -> str:

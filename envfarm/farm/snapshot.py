@@ -28,6 +28,10 @@ class Saved:
     """Differs each time that it is built, as what set-up makes may."""
     relaunch: tuple[Step, ...] = ()
     """Starts the processes again, in each clone, where a backend saves only files."""
+    reboots: bool = False
+    """Only its disk is used: each clone boots from that."""
+    is_untrusted: bool = False
+    """A policy has acted on it, so a clone that does not start may be the guest's fault."""
     forecast: Forecast = field(default_factory=Forecast)
 
     def is_intact(self) -> bool:

@@ -16,6 +16,11 @@ class Stopwatch:
     def seconds(self) -> float:
         return self._banked + (0.0 if self._pauses else time.monotonic() - self._since)
 
+    def excuse(self, seconds: float) -> None:
+        """Takes off time in which the caller could not run."""
+        if not self._pauses:
+            self._banked -= seconds
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         self._banked = self.seconds

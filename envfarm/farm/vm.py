@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, Field
 
-from envfarm.errors import FarmError
+from envfarm.errors import FarmError, StartError
 from envfarm.farm.backends.protocol import MachineSpec
 from envfarm.farm.line import parse
 from envfarm.farm.link import Link
@@ -54,12 +54,13 @@ class VM:
     and `FarmError` if the host lost it.
     """
 
-    def __init__(self, link: Link, spec: MachineSpec, backend: str | None) -> None:
-        """`backend` is the fingerprint for its forks, and None if it cannot be forked."""
+    def __init__(self, link: Link, spec: MachineSpec, backend: str, can_fork: bool) -> None:
+        """`backend` is the fingerprint for its snapshots."""
         self.link = link
         self.origin: Snapshot | None = None
         self._spec = spec
         self._backend = backend
+        self._can_fork = can_fork
 
     async def exec(
         self,
@@ -114,8 +115,12 @@ class VM:
 
     async def snapshot(self) -> Snapshot:
         """Captures memory, processes and disk. This VM goes on; restore the result to fork it."""
-        if self._backend is None or self.origin is None:
+        if not self._can_fork or self.origin is None:
             raise FarmError("this backend cannot fork a running machine")
+        return replace(self.origin, saved=await self.save(), workspace={})
+
+    async def save(self) -> Saved:
+        """As much of this machine as its backend can save. Not public."""
         try:
             saved = Saved(self._spec, folder := Scratch(), self._backend)
         except OSError as error:
@@ -125,7 +130,7 @@ class VM:
         except BaseException:
             folder.remove()
             raise
-        return replace(self.origin, saved=saved, workspace={})
+        return saved
 
 
 async def start_standby(vm: VM, argv: Sequence[str], timeout: float) -> None:
@@ -134,7 +139,7 @@ async def start_standby(vm: VM, argv: Sequence[str], timeout: float) -> None:
     reply, timed_out = await vm.link.run(request, b"", timeout)
     if not reply[0].get("standing_by"):
         lines = _result(reply, timed_out).stderr.decode(errors="replace").strip().splitlines()
-        raise FarmError(
+        raise StartError(
             f"{argv[0]} ended before it stood by: {lines[-1] if lines else 'no output'}"
         )
 

@@ -1,53 +1,14 @@
 """The grader plugin interface."""
 
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Sequence
 
 from pydantic import Field, StrictBool
 
-from envfarm.diff import unified_diff
-from envfarm.episode import Episode, Score
-from envfarm.errors import GuestError
-from envfarm.farm.farm import Farm
-from envfarm.farm.trees import put_tree
-from envfarm.farm.vm import VM
+from envfarm.episode import Score
+from envfarm.grading.attempt import Attempt
 from envfarm.inputs import Strict
-from envfarm.task import TESTS, WORKSPACE, Task
-
-
-class Attempt:
-    """One rollout, as a grader sees it."""
-
-    def __init__(self, task: Task, episode: Episode, farm: Farm) -> None:
-        self.task = task
-        self.episode = episode
-        self._farm = farm
-
-    @cached_property
-    def diff(self) -> str:
-        """The policy's changes to the workspace, as a unified diff."""
-        return unified_diff(self.task.workspace, self.episode.submission)
-
-    @asynccontextmanager
-    async def vm(self, *, tests: bool = True, standby: Sequence[str] = ()) -> AsyncIterator[VM]:
-        """A fresh clone that holds the submitted workspace, and the hidden tests at `/tests`.
-
-        Pass `tests=False` to keep them from the submitted code. For `standby`, see `Farm.snapshot`.
-        """
-        snapshot = await self._farm.snapshot(self.task, standby=standby)
-        egress = tuple(self.task.network.grading)
-        async with self._farm.restore(replace(snapshot, egress=egress)) as vm:
-            if tests and self.task.tests:
-                await put_tree(vm, TESTS, self.task.tests)
-            try:
-                await put_tree(vm, WORKSPACE, self.episode.submission)
-            except (OSError, ValueError) as error:
-                # The policy chose these files, so this must cost it the score.
-                raise GuestError(f"the submitted files cannot be written: {error}") from None
-            yield vm
+from envfarm.task import Task
 
 
 class Grader(Strict):
@@ -59,7 +20,7 @@ class Grader(Strict):
 
     weight: float = Field(default=1.0, ge=0, strict=True)
     gate: StrictBool = False
-    """Unless this grader scores 1, the reward is 0."""
+    """Unless this grader scores 1, the reward is 0 and later graders are skipped."""
     timeout: float = Field(default=300.0, gt=0, le=86400, strict=True)
     """Seconds that the submitted code may run, and that the grader's own code may take."""
     cache: StrictBool = False
@@ -67,6 +28,14 @@ class Grader(Strict):
 
     def check(self, task: Task) -> None:
         """Runs before any VM boots. Raise `ValueError` if the task cannot be graded."""
+
+    def required_models(self) -> Sequence[str]:
+        """The names that it passes to `Attempt.model`. A run that lacks one is refused."""
+        return ()
+
+    def compares_attempts(self) -> bool:
+        """Whether `grade_group` runs in place of `grade`."""
+        return type(self).grade_group is not Grader.grade_group
 
     @abstractmethod
     async def grade(self, attempt: Attempt) -> Score: ...

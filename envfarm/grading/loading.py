@@ -6,6 +6,7 @@ from envfarm import plugins
 from envfarm.errors import InputError
 from envfarm.grading.grader import Grader
 from envfarm.inputs import explain
+from envfarm.policy.models import Models
 from envfarm.task import GraderSpec, Task
 
 
@@ -17,8 +18,14 @@ def graders_of(task: Task) -> list[Grader]:
     return graders
 
 
-def ranks_groups(grader: Grader) -> bool:
-    return type(grader).grade_group is not Grader.grade_group
+def check_graders(task: Task, models: Models) -> None:
+    """Like `graders_of`, and also refuses a grader that needs a model which the run lacks."""
+    for index, grader in enumerate(graders_of(task)):
+        for name in grader.required_models():
+            try:
+                models.get(name)
+            except InputError as error:
+                raise InputError(f"graders[{index}]: {error}") from None
 
 
 def _load(spec: GraderSpec, task: Task, key: str) -> Grader:
@@ -32,8 +39,10 @@ def _load(spec: GraderSpec, task: Task, key: str) -> Grader:
         raise InputError(f"{key}: {error}") from None
     except Exception as error:
         raise InputError(f"{key}: {plugins.describe_crash(error)}") from None
-    if grader.cache and ranks_groups(grader):
+    if grader.cache and grader.compares_attempts():
         raise InputError(f"{key}.cache: a score that depends on the group cannot be cached")
+    if grader.cache and task.carry != "files":
+        raise InputError(f'{key}.cache: needs carry = "files", as equal files make the key')
     return grader
 
 

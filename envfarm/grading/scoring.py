@@ -1,17 +1,17 @@
-"""Calls graders, decides whose fault a failure is, and turns scores into a reward."""
+"""Calls one grader, and decides whose fault a failure is."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
+from pydantic import ValidationError
+
 from envfarm import plugins
-from envfarm.cache import key as cache_key
-from envfarm.episode import Grade, Score
-from envfarm.errors import FarmError, GraderError, GuestError
-from envfarm.farm import stopwatch
-from envfarm.files import digest
-from envfarm.grading.grader import Attempt, Grader
-from envfarm.grading.score_cache import ScoreCache
+from envfarm.episode import Score
+from envfarm.errors import FarmError, GraderError, GuestError, ModelError
+from envfarm.grading import hangs
+from envfarm.grading.attempt import Attempt
+from envfarm.grading.grader import Grader
+from envfarm.inputs import explain
 
 # A short timeout is meant for the submitted code, and must not fail a grader on a busy host.
 _LEAST_OWN_SECONDS = 5.0
@@ -19,70 +19,56 @@ _LEAST_OWN_SECONDS = 5.0
 T = TypeVar("T")
 
 
-def reward(grades: Sequence[Grade]) -> float:
-    """The weighted mean of the scores, and 0 if a gate scored under 1."""
-    if any(grade.gate and grade.score.value < 1 for grade in grades):
-        return 0.0
-    return sum(g.weight * g.score.value for g in grades) / sum(g.weight for g in grades)
+async def score_alone(name: str, grader: Grader, attempt: Attempt) -> Score:
+    return _checked(name, await _call(name, grader, lambda: grader.grade(attempt)))
 
 
-async def grade_attempt(
-    name: str, grader: Grader, attempt: Attempt, cache: ScoreCache, task_key: object
-) -> Grade:
-    async def score() -> Score:
-        return _checked(name, await _call(name, grader, lambda: grader.grade(attempt)))
-
-    try:
-        if not grader.cache:
-            return _grade(name, grader, await score())
-        key = cache_key(task_key, name, grader.model_dump(), digest(attempt.episode.submission))
-        return _grade(name, grader, *await cache.get(key, score))
-    except GuestError as error:
-        return _grade(name, grader, Score(value=0, reason=f"while it was graded, {error}"))
+def score_of_wreck(error: GuestError) -> Score:
+    return Score(value=0, reason=f"while it was graded, {error}")
 
 
-async def grade_together(name: str, grader: Grader, attempts: Sequence[Attempt]) -> list[Grade]:
+async def score_together(name: str, grader: Grader, attempts: Sequence[Attempt]) -> list[Score]:
     try:
         scores = await _call(name, grader, lambda: grader.grade_group(attempts))
     except GuestError as error:
         raise GraderError(f"grader {name} did not score a wrecked VM: {error}") from error
     if not isinstance(scores, Sequence) or len(scores) != len(attempts):
         raise GraderError(f"grader {name} did not return one Score for each attempt")
-    return [_grade(name, grader, _checked(name, score)) for score in scores]
-
-
-def _grade(name: str, grader: Grader, score: Score, cached: bool = False) -> Grade:
-    return Grade(grader=name, weight=grader.weight, gate=grader.gate, score=score, cached=cached)
+    return [_checked(name, score) for score in scores]
 
 
 def _checked(name: str, score: object) -> Score:
     if not isinstance(score, Score):
         raise GraderError(f"grader {name} returned {type(score).__name__}, not a Score")
-    return score
+    try:
+        # `model_copy` and `model_construct` make a Score without validating it.
+        return Score.model_validate(score.model_dump(include={*Score.model_fields}, warnings=False))
+    except ValidationError as error:
+        raise GraderError(f"grader {name} returned a bad Score: {explain(Score, error)}") from None
 
 
 async def _call(name: str, grader: Grader, grade: Callable[[], Awaitable[T]]) -> T:
-    """Gives the grader's own code its timeout. Calls to the farm have deadlines of their own."""
-    watch, limit = stopwatch.Stopwatch(), max(grader.timeout, _LEAST_OWN_SECONDS)
-
-    async def timed() -> T:
-        stopwatch.current.set(watch)
+    async def blaming_the_grader() -> T:
         try:
             return await grade()
-        except (GuestError, FarmError):
+        except (GuestError, FarmError, asyncio.CancelledError, GeneratorExit, hangs.Hung):
             raise
-        except (Exception, SystemExit) as error:
-            raise GraderError(f"grader {name} raised {plugins.describe_crash(error)}") from error
+        except ModelError as error:
+            raise GraderError(f"grader {name}: {error}") from error
+        except BaseException as error:
+            raise GraderError(f"grader {name} raised {_describe(error)}") from error
 
-    task = asyncio.create_task(timed())
+    limit = max(grader.timeout, _LEAST_OWN_SECONDS)
     try:
-        while watch.seconds < limit:
-            await asyncio.wait([task], timeout=max(limit - watch.seconds, 0.1))
-            if task.cancelled():
-                raise GraderError(f"grader {name} raised CancelledError")
-            if task.done():
-                return task.result()
-        raise GraderError(f"grader {name} gave no score within {limit:g} s")
-    finally:
-        task.cancel()
-        await asyncio.gather(task, return_exceptions=True)
+        task = await hangs.within(limit, blaming_the_grader())
+        if task.cancelled():
+            raise GraderError(f"grader {name} raised CancelledError")
+        return task.result()
+    except hangs.Hung:
+        raise GraderError(f"grader {name} gave no score within {limit:g} s") from None
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, ValidationError) and error.title == Score.__name__:
+        return f"an error in making its Score: {explain(Score, error)}"
+    return plugins.describe_crash(error)

@@ -29,8 +29,11 @@ def main() -> None:
     _start_kernel_services()
     reseed = partial(_reseed, os.open("/dev/urandom", os.O_RDWR))
     agent = Agent(_open_port(), Cgroups(_make_task_cgroup()), reseed)
-    _mount_task_root("/task")
-    task_root.enter("/task", lambda proc: write_text(f"{proc}/self/oom_score_adj", "-1000"))
+    is_new = _mount_task_root("/task")
+    task_root.start_init("/task/proc", _spare_from_the_oom_killer)
+    task_root.move_into("/task")
+    if is_new:
+        task_root.write_host_files()
     agent.serve()
 
 
@@ -74,16 +77,23 @@ def _make_task_cgroup() -> int:
     return os.open("/cgroup/user.slice", os.O_DIRECTORY)
 
 
-def _mount_task_root(root: str) -> None:
+def _spare_from_the_oom_killer(proc: str) -> None:
+    write_text(f"{proc}/self/oom_score_adj", "-1000")
+
+
+def _mount_task_root(root: str) -> bool:
+    """Whether the disk is new, and not one that another machine left."""
     disks = {_read(f"{path}/ro"): os.path.basename(path) for path in glob.glob("/sys/block/vd*")}
     linux.mount(f"/dev/{disks['1']}", "/image", "squashfs", linux.MS_RDONLY)
     linux.mount(f"/dev/{disks['0']}", "/disk", "ext4", linux.MS_NOATIME, _DISK_OPTIONS)
-    os.mkdir("/disk/upper")
-    os.mkdir("/disk/work")
+    if is_new := not os.path.exists("/disk/upper"):
+        os.mkdir("/disk/upper")
+        os.mkdir("/disk/work")
     layers = "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on"
     linux.mount("overlay", root, "overlay", linux.MS_NOATIME, layers)
     linux.mount("sysfs", f"{root}/sys", "sysfs")
     task_root.mount_devices(f"{root}/dev", _make_device)
+    return is_new
 
 
 def _make_device(name: str, path: str) -> None:

@@ -42,12 +42,6 @@ def mount_devices(dev: str, make_device: Callable[[str, str], None]) -> None:
         os.symlink(f"/proc/self/fd/{number}", f"{dev}/{name}")
 
 
-def enter(root: str, on_proc_mounted: Callable[[str], None] = lambda proc: None) -> None:
-    start_init(f"{root}/proc", on_proc_mounted)
-    move_into(root)
-    write_host_files()
-
-
 def move_into(root: str) -> None:
     _stop_importing()
     linux.pivot_root(root)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from envfarm import InputError, Score
 from envfarm.episode import Episode, Grade, Status
 from envfarm.grading.loading import graders_of
+from envfarm.grading.reward import reward
 from envfarm.grading.score_cache import ScoreCache
-from envfarm.grading.scoring import reward
 from envfarm_graders.cases import same_value
 from support import ADD_CASES, add_task
 

@@ -4,7 +4,7 @@ import logging
 
 from envfarm import plugins
 from envfarm.errors import FarmError, InputError
-from envfarm.farm.backends.protocol import Backend
+from envfarm.farm.backends.protocol import Backend, Capability
 from envfarm.farm.runtime import Runtime
 from envfarm.inputs import suggest
 
@@ -14,6 +14,12 @@ _log = logging.getLogger(__name__)
 def check_backend(name: str) -> None:
     if name not in (known := ["auto", *plugins.registered("backends")]):
         raise InputError(f"unknown backend '{name}'{suggest(name, known)}")
+
+
+def can_fork(name: str) -> bool:
+    if name == "auto":
+        return True
+    return Capability.MEMORY_SNAPSHOTS in plugins.load("backends", "backend", name).capabilities
 
 
 async def open_backend(name: str, runtime: Runtime) -> Backend:

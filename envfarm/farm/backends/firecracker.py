@@ -61,12 +61,15 @@ class FirecrackerBackend:
             self._version, table.cpu_identity(), table.firecracker_kernel_arguments, _DEVICES
         )
 
-    async def boot(self, spec: MachineSpec) -> FirecrackerMachine:
+    async def boot(self, spec: MachineSpec, saved: Path | None = None) -> FirecrackerMachine:
         kernel = await _unpacked_kernel(spec.runtime)
         config = _config(spec.runtime, spec.cpus, spec.memory_mib) | _DEVICES
         with self._new_machine(spec) as (machine, folder):
             sparse.create(folder / "memory", spec.memory_mib)
-            await sparse.create_disk(folder / "disk", spec.disk_mib)
+            if saved:
+                await machine.copy_disk(saved)
+            else:
+                await sparse.create_disk(folder / "disk", spec.disk_mib)
             await machine.boot(config, [kernel.path / "kernel", spec.runtime.initramfs])
         return machine
 

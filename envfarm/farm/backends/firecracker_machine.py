@@ -53,8 +53,11 @@ class FirecrackerMachine:
     async def restore(self, saved: Path) -> None:
         for file in (saved / "memory", saved / "state", *memory.files(saved)):
             (self._folder / file.name).hardlink_to(file)
-        await _in_thread(lambda: sparse.copy(saved / "disk", self._folder / "disk"))
+        await self.copy_disk(saved)
         await self.revive()
+
+    async def copy_disk(self, saved: Path) -> None:
+        await _in_thread(lambda: sparse.copy(saved / "disk", self._folder / "disk"))
 
     async def revive(self) -> None:
         async with self._starting(None, [self._folder / "memory", self._folder / "state"]):

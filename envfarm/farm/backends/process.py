@@ -41,11 +41,11 @@ class ProcessBackend:
         except (FarmError, OSError) as error:
             raise FarmError(f"the process backend cannot run here: {error}; {_advice()}") from None
 
-    async def boot(self, spec: MachineSpec) -> ProcessMachine:
-        return await ProcessMachine.start(spec.runtime, await self._image(spec), None)
+    async def boot(self, spec: MachineSpec, saved: Path | None = None) -> ProcessMachine:
+        return await ProcessMachine.start(spec.runtime, await self._image(spec), saved)
 
     async def restore(self, spec: MachineSpec, saved: Path) -> ProcessMachine:
-        return await ProcessMachine.start(spec.runtime, await self._image(spec), saved)
+        return await self.boot(spec, saved)
 
     async def _image(self, spec: MachineSpec) -> cache.Entry:
         if not ((entry := self._unpacked.get(spec.image.entry)) and entry.is_intact()):

@@ -89,7 +89,10 @@ class Backend(Protocol):
     def fingerprint(self) -> str:
         """Changes whenever an earlier snapshot might not restore correctly."""
 
-    async def boot(self, spec: MachineSpec) -> Machine:
-        """Like `restore`, it leaves nothing behind if it fails or is cancelled."""
+    async def boot(self, spec: MachineSpec, saved: Path | None = None) -> Machine:
+        """Starts with an empty disk, or with a saved machine's.
+
+        Like `restore`, it leaves nothing behind if it fails or is cancelled.
+        """
 
     async def restore(self, spec: MachineSpec, saved: Path) -> Machine: ...

@@ -64,10 +64,14 @@ class QemuBackend:
         cpu = emulated if self._why_not_kvm else ("-accel", "kvm", "-cpu", "host")
         return (self._program, "-M", architecture().qemu_machine, *cpu, *_COMMON)
 
-    async def boot(self, spec: MachineSpec) -> QemuMachine:
+    async def boot(self, spec: MachineSpec, saved: Path | None = None) -> QemuMachine:
         with self._new_machine(spec, await self._empty_layer(spec)) as (machine, folder):
             sparse.create(folder / "memory", spec.memory_mib)
-            await sparse.create_disk(folder / "disk-0", spec.disk_mib)
+            if saved:
+                for layer in saved.glob("disk-*"):
+                    (folder / layer.name).hardlink_to(layer)
+            else:
+                await sparse.create_disk(folder / "disk-0", spec.disk_mib)
             await machine.boot(self._kernel_options(spec.runtime))
         return machine
 
