@@ -1,10 +1,51 @@
-"""Calls a workspace function once for each case, and prints one JSON line for each result."""
+"""Calls a workspace function once for each case, and prints one JSON line for each outcome."""
 
 import json
 import os
 import signal
 import sys
+from collections.abc import Callable
 from importlib import import_module
+
+MESSAGE_CHARS = 2000
+
+
+def load(target: str) -> Callable[..., object]:
+    module, _, name = target.partition(":")
+    # The task's module may share its name with one that this program has loaded.
+    sys.modules.pop(module.partition(".")[0], None)
+    sys.modules.pop(module, None)
+    found: object = import_module(module)
+    for attribute in name.split("."):
+        found = getattr(found, attribute)
+    if not callable(found):
+        raise TypeError(f"{name} is not callable")
+    return found
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return str(error)[:MESSAGE_CHARS].encode(errors="backslashreplace").decode()
+    except BaseException:
+        return ""
+
+
+def failure(step: str, error: BaseException) -> str:
+    """Kept apart from what the function itself raises, which a case may expect."""
+    problem = f"{step} raised {type(error).__name__}: {message_of(error)}"
+    return json.dumps({"failed": problem[:300]})
+
+
+def call(function: Callable[..., object], args: list[object], kwargs: dict[str, object]) -> str:
+    try:
+        value = function(*args, **kwargs)
+    except BaseException as error:
+        classes = [kind.__name__ for kind in type(error).__mro__[:-1]]
+        return json.dumps({"raised": classes, "message": message_of(error)})
+    try:
+        return json.dumps({"value": value}, allow_nan=False)
+    except BaseException as error:
+        return failure("writing the result as JSON", error)
 
 
 def main() -> None:
@@ -14,21 +55,15 @@ def main() -> None:
     results = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     os.chdir(request["workspace"])
-    sys.path[0] = request["workspace"]
-    module, _, name = request["function"].partition(":")
-    # The task's module may share its name with one that this program has loaded.
-    sys.modules.pop(module.partition(".")[0], None)
-    sys.modules.pop(module, None)
-    for args, kwargs in request["calls"]:
-        try:
-            function = import_module(module)
-            for attribute in name.split("."):
-                function = getattr(function, attribute)
-            value = function(*args, **kwargs)  # type: ignore[operator]
-            line = json.dumps({"value": value}, allow_nan=False)
-        except BaseException as error:
-            line = json.dumps({"raised": f"{type(error).__name__}: {error}"[:500]})
-        results.write(line + "\n")
+    sys.path[:1] = request["import_path"]
+    try:
+        function = load(request["function"])
+    except BaseException as error:
+        line = failure(f"loading {request['function']}", error)
+        results.write(f"{line}\n" * len(request["calls"]))
+    else:
+        for args, kwargs in request["calls"]:
+            results.write(call(function, args, kwargs) + "\n")
     # A thread that the function left behind must not hold up the verdict.
     os._exit(0)
 
