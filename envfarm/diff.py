@@ -3,6 +3,7 @@
 import difflib
 import io
 import json
+from collections import Counter
 from collections.abc import Iterator
 
 from rapidfuzz.distance import Indel
@@ -18,9 +19,8 @@ def unified_diff(original: Tree, changes: Changes) -> str:
     """A file that is binary, or past the limits, is only named."""
     parts: list[str] = []
     lines_left, bytes_left = MAX_TOTAL_LINES, MAX_TOTAL_BYTES
-    for path, file in sorted(changes.items()):
-        old, new = _unless_directory(original.get(path)), _unless_directory(file)
-        if old == new or ".git" in path.split("/"):
+    for path, old, new in changed_files(original, changes):
+        if ".git" in path.split("/"):
             continue
         sides = [side.data for side in (old, new) if side]
         lines, size = [data.count(b"\n") for data in sides], sum(map(len, sides))
@@ -29,6 +29,26 @@ def unified_diff(original: Tree, changes: Changes) -> str:
             lines_left, bytes_left = lines_left - sum(lines), bytes_left - size
         parts += _file_diff(path, old, new, as_text)
     return "".join(parts)
+
+
+def changed_files(
+    original: Tree, changes: Changes
+) -> Iterator[tuple[str, File | None, File | None]]:
+    """Each file or link that differs, with what it was and what it is."""
+    for path, file in sorted(changes.items()):
+        old, new = _unless_directory(original.get(path)), _unless_directory(file)
+        if old != new:
+            yield path, old, new
+
+
+def changed_lines(old: File | None, new: File | None) -> int:
+    """Lines added plus lines removed, in binary files too. In a long file, a moved line is free."""
+    before, after = old.data if old else b"", new.data if new else b""
+    if max(before.count(b"\n"), after.count(b"\n")) <= MAX_FILE_LINES:
+        return Indel.distance(list(io.BytesIO(before)), list(io.BytesIO(after)))
+    counts = Counter(io.BytesIO(after))
+    counts.subtract(Counter(io.BytesIO(before)))
+    return sum(map(abs, counts.values()))
 
 
 def _unless_directory(file: File | None) -> File | None:

@@ -28,7 +28,7 @@ def _as_script(command: str) -> str:
 
 
 # Linux passes at most 128 KiB in one argument.
-_Command = Annotated[str, Field(min_length=1, max_length=30_000), AfterValidator(_as_script)]
+ShellCommand = Annotated[str, Field(min_length=1, max_length=30_000), AfterValidator(_as_script)]
 _Seconds = Annotated[float, Field(gt=0, le=86400, strict=True)]
 
 
@@ -44,8 +44,8 @@ class Service(Strict):
     """A program that is running, and ready, when each clone wakes."""
 
     name: Annotated[str, matching(r"\w[\w.-]{0,63}", "up to 64 letters, digits, _, . and -")]
-    command: _Command
-    ready: _Command
+    command: ShellCommand
+    ready: ShellCommand
     timeout: _Seconds = 120.0
 
 
@@ -68,7 +68,7 @@ class TaskSettings(Strict):
     memory_mib: VmMemory | None = None
     disk_mib: VmDisk | None = None
     park: StrictBool = True
-    setup: list[_Command] = Field(default_factory=list, max_length=256)
+    setup: list[ShellCommand] = Field(default_factory=list, max_length=256)
     setup_timeout: _Seconds = 1800.0
     services: list[Service] = Field(default_factory=list, max_length=64)
     network: Network = Network()

@@ -1,5 +1,6 @@
 """Calls one grader, and decides whose fault a failure is."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 

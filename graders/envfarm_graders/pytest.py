@@ -2,46 +2,95 @@
 
 import json
 import re
+import zlib
 from fnmatch import fnmatch
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, field_validator
 
-from envfarm import Attempt, Grader, Score, Task
+from envfarm import Attempt, Score, Task
 from envfarm.task import TESTS, WORKSPACE
+from envfarm_graders.required import PASSED, RequiresTests, Result
 from envfarm_graders.runners import output_tail, standby_command
 
-_NAMED_FAILURES = 10
 _TOP_LEVEL = re.compile(r"(\w+)(?:/__init__)?\.py")
+_CONFIG_FILES = {"pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "pyproject.toml"}
+_CONFIG_FILES |= {"tox.ini", "setup.cfg"}
+_MAX_REPORT_BYTES = 32 << 20
 
 
 class _Report(BaseModel):
     status: int
-    outcomes: dict[str, str]
+    results: dict[str, Result]
+    collected_all: bool
 
 
-class Pytest(Grader):
-    """Scores 1 if at least one test ran and every test passed. A skip or an xfail is no pass."""
+class Pytest(RequiresTests):
+    """Scores 1 if at least one test ran and every required one passed. A skip is no pass."""
+
+    @field_validator("fail_to_pass", "pass_to_pass")
+    @classmethod
+    def _relative_to_tests(cls, names: list[str]) -> list[str]:
+        return [name.strip().removeprefix(f"{TESTS}/").removesuffix("/") for name in names]
 
     def check(self, task: Task) -> None:
-        names = [path.rpartition("/")[2] for path in task.tests]
+        known = _paths_and_folders(task)
+        for key, names in (
+            ("fail_to_pass", self.fail_to_pass),
+            ("pass_to_pass", self.pass_to_pass),
+        ):
+            for name in names:
+                if _path_of(_within_tests(name, known)) not in known:
+                    raise ValueError(
+                        f"{key}: tests/ has no {_path_of(name)!r}; name a test as in"
+                        " test_file.py::test_name"
+                    )
         # A config file may name test files in its own way.
-        patterns = ("test_*.py", "*_test.py", "pytest.ini", "pyproject.toml")
-        if not any(fnmatch(name, pattern) for name in names for pattern in patterns):
+        patterns = ("test_*.py", "*_test.py", *_CONFIG_FILES)
+        if not self.listed and not any(fnmatch(n, p) for n in _file_names(task) for p in patterns):
             raise ValueError("tests/ has no test_*.py file, so every attempt would score 0")
 
     async def grade(self, attempt: Attempt) -> Score:
-        request = {"workspace": WORKSPACE, "tests": TESTS, "modules": _own_modules(attempt.task)}
-        async with attempt.vm(standby=standby_command("run_pytest")) as vm:
+        grader, task = self._with_full_names(attempt.task), attempt.task
+        request = {"modules": _own_modules(task), "listed": grader.listed}
+        is_plain = not _file_names(task) & {"conftest.py", *_CONFIG_FILES}
+        standby = (*standby_command("run_pytest"), WORKSPACE, TESTS, *["plain"] * is_plain)
+        async with attempt.vm(standby=standby) as vm:
             result = await vm.resume(stdin=json.dumps(request).encode(), timeout=self.timeout)
         if result.timed_out:
             reason = f"the tests took over {self.timeout:g} s\n{output_tail(result)}"
             return Score(value=0, reason=reason.strip(), timed_out=True)
         try:
-            report = _Report.model_validate_json(result.stdout)
-        except ValidationError:
+            text = zlib.decompressobj().decompress(result.stdout, _MAX_REPORT_BYTES)
+            report = _Report.model_validate_json(text)
+        except (zlib.error, ValueError):
             reason = f"pytest ended early, with exit code {result.exit_code}"
             return Score(value=0, reason=f"{reason}\n{output_tail(result)}".strip())
-        return _score(report, output_tail(result))
+        return grader.score_results(report.results, output_tail(result), _veto(report))
+
+    def _with_full_names(self, task: Task) -> "Pytest":
+        if not self.listed:
+            return self
+        known = _paths_and_folders(task)
+        lists = {"fail_to_pass": self.fail_to_pass, "pass_to_pass": self.pass_to_pass}
+        update = {key: [_within_tests(n, known) for n in names] for key, names in lists.items()}
+        return self.model_copy(update=update)
+
+
+def _within_tests(name: str, known: set[str]) -> str:
+    """pytest prints `tests/test_a.py::test` when it is run from the task's folder."""
+    return name if _path_of(name) in known else name.removeprefix("tests/")
+
+
+def _path_of(name: str) -> str:
+    return name.partition("::")[0]
+
+
+def _paths_and_folders(task: Task) -> set[str]:
+    return {path[: end.start()] for path in task.tests for end in re.finditer("/|$", path)}
+
+
+def _file_names(task: Task) -> set[str]:
+    return {path.rpartition("/")[2] for path in task.tests}
 
 
 def _own_modules(task: Task) -> list[str]:
@@ -50,11 +99,10 @@ def _own_modules(task: Task) -> list[str]:
     return sorted({name[1] for name in names if name} - {"__init__", "__main__"})
 
 
-def _score(report: _Report, output: str) -> Score:
-    failures = [f"{test}: {how}" for test, how in report.outcomes.items() if how != "passed"]
-    total = len(report.outcomes)
-    tally = f"{total - len(failures)} of {total} tests passed"
-    if total and not failures and report.status == 0:
-        return Score(value=1, reason=tally)
-    named = [failure[:300] for failure in failures[:_NAMED_FAILURES]]
-    return Score(value=0, reason="\n".join([tally, *named, output]))
+def _veto(report: _Report) -> str:
+    if not report.collected_all:
+        # Otherwise breaking the import of a file that fails would raise the share that passed.
+        return "a file was not collected, so the number of tests is unknown"
+    if report.status and all(result.outcome == PASSED for result in report.results.values()):
+        return f"pytest exited with {report.status}"
+    return ""
