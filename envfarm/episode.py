@@ -19,6 +19,11 @@ class Status(StrEnum):
     TRUNCATED = "truncated"
     ERROR = "error"
 
+    @classmethod
+    def after(cls, stop: "Stop | None") -> "Status":
+        """Of a rollout that ended with no error."""
+        return cls.FINISHED if stop is Stop.SUBMITTED else cls.TRUNCATED
+
 
 class Stop(StrEnum):
     """Why the agent loop ended."""

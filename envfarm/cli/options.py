@@ -8,3 +8,7 @@ Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a config key. May be repeated."),
 ]
+BackendName = Annotated[
+    str | None,
+    typer.Option("--backend", metavar="NAME", help="auto, firecracker, qemu or process."),
+]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from envfarm.cli.options import Assignments
+from envfarm.cli.options import Assignments, BackendName
 from envfarm.cli.text import printable
 
 if TYPE_CHECKING:
@@ -26,9 +26,7 @@ def run(
     ] = None,
     group_size: Annotated[int | None, typer.Option(metavar="N", help="Rollouts per task.")] = None,
     steps: Annotated[int | None, typer.Option(metavar="N", help="Train for N steps.")] = None,
-    backend: Annotated[
-        str | None, typer.Option(metavar="NAME", help="auto, firecracker, qemu or process.")
-    ] = None,
+    backend: BackendName = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="The run directory.")] = None,
     assignments: Assignments = None,
 ) -> None:

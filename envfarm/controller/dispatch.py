@@ -9,7 +9,7 @@ from envfarm.controller.concurrency import concurrently
 from envfarm.controller.decisions import ErrorBudget
 from envfarm.controller.group import GroupRequest, GroupRunner
 from envfarm.controller.progress import Progress, Stage
-from envfarm.episode import Group
+from envfarm.episode import Episode, Group
 from envfarm.errors import ErrorBudgetExceeded
 from envfarm.runs.rows import Phase
 from envfarm.runs.writer import RunWriter
@@ -33,7 +33,7 @@ class Dispatcher:
         group = await self.runner.run_group(GroupRequest(id=group_id, task=task, size=size))
         self.writer.add_group(task, group, phase, step)
         stage.done += size
-        self._charge(group)
+        charge(self.budget, group.episodes)
         return group
 
     async def evaluate(
@@ -56,14 +56,15 @@ class Dispatcher:
             await concurrently(work(stage) for _ in range(workers))
         _log.info("%s: %s", title, stage.detail or "nothing was scored")
 
-    def _charge(self, group: Group) -> None:
-        failed = [episode for episode in group.episodes if episode.reward is None]
-        for episode in failed:
-            _log.warning("error in %s (%s): %s", episode.id, episode.task, episode.error)
-        self.budget.episodes += len(group.episodes)
-        self.budget.errors += len(failed)
-        if failed and self.budget.exceeded:
-            raise ErrorBudgetExceeded(
-                f"{self.budget.errors} of {self.budget.episodes} episodes ended in error, which is"
-                f" over errors.budget ({self.budget.share:g}). The last: {failed[-1].error}"
-            )
+
+def charge(budget: ErrorBudget, episodes: Sequence[Episode]) -> None:
+    failed = [episode for episode in episodes if episode.reward is None]
+    for episode in failed:
+        _log.warning("error in %s (%s): %s", episode.id, episode.task, episode.error)
+    budget.episodes += len(episodes)
+    budget.errors += len(failed)
+    if failed and budget.exceeded:
+        raise ErrorBudgetExceeded(
+            f"{budget.errors} of {budget.episodes} episodes ended in error, which is"
+            f" over errors.budget ({budget.share:g}). The last: {failed[-1].error}"
+        )

@@ -69,7 +69,6 @@ async def _outcome(loop: AgentLoop, task: Task) -> tuple[dict[str, Any], Snapsho
         stop, result = Stop.GUEST_LOST, {"forfeit": str(error)}
     except OSError as error:
         result = {"forfeit": f"the workspace cannot be submitted: {error.strerror}"}
-    status = Status.FINISHED if stop is Stop.SUBMITTED else Status.TRUNCATED
     with blaming_the_engine():
         segments = loop.conversation.segments()
-    return {"status": status, "stop": stop, "segments": segments, **result}, carried
+    return {"status": Status.after(stop), "stop": stop, "segments": segments, **result}, carried

@@ -1,6 +1,5 @@
 """A whole run: start the farm and the models, then evaluate or train."""
 
-import asyncio
 from contextlib import AsyncExitStack
 
 from envfarm import plugins
@@ -17,21 +16,14 @@ from envfarm.policy.learning import Trainer, TrainerSetup
 from envfarm.policy.loading import load_policy
 from envfarm.policy.protocol import Policy, TrainablePolicy
 from envfarm.runs.rows import Phase
-from envfarm.runs.writer import RunWriter
+from envfarm.runs.writer import RunWriter, recording_the_outcome
 
 
 async def execute(plan: Plan, writer: RunWriter, progress: Progress) -> None:
     """However this ends, no VM or process is left, and `run.json` says how it ended."""
-    try:
+    with recording_the_outcome(writer.finish):
         async with AsyncExitStack() as stack:
             await _Run(plan, writer, progress, stack).run()
-    except (asyncio.CancelledError, KeyboardInterrupt):
-        writer.finish("interrupted")
-        raise
-    except Exception as error:
-        writer.finish("failed", str(error))
-        raise
-    writer.finish("finished")
 
 
 class _Run:

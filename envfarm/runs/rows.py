@@ -19,6 +19,7 @@ TRANSCRIPTS = "transcripts"
 SUBMISSIONS = "submissions"
 CHECKPOINTS = "checkpoints"
 WEIGHTS = "weights"
+REGRADES = "regrades"
 
 
 class Phase(StrEnum):

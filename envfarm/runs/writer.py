@@ -3,12 +3,13 @@
 An episode's files are written before its row, and a row in one write, so a reader can follow it.
 """
 
+import asyncio
 import base64
 import json
 import os
 import platform
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from importlib import metadata
@@ -19,6 +20,7 @@ from envfarm.config import RunConfig
 from envfarm.diff import unified_diff
 from envfarm.episode import Episode, Group
 from envfarm.errors import FarmError, InputError
+from envfarm.files import digest
 from envfarm.inputs import unreadable
 from envfarm.runs import rows
 from envfarm.runs.rows import EpisodeRow, Phase
@@ -40,12 +42,13 @@ class RunWriter:
         self.path = path
         self.episodes = 0
         self.outcome: Outcome | None = None
+        self._workspaces: dict[int, tuple[Task, str]] = {}
         self._made_folder = not os.path.lexists(path)
         self._run: dict[str, Any] = {
             "format": rows.FORMAT,
             "status": "running",
-            "started": _now(),
-            "versions": _versions(),
+            "started": now(),
+            "versions": versions(),
             "config": config.model_dump(mode="json") | {"out": str(path)},
         }
         self._claim()
@@ -73,29 +76,26 @@ class RunWriter:
     def note(self, **facts: object) -> None:
         """Adds facts to `run.json`."""
         self._run |= facts
-        scratch = self.path / f".{rows.RUN}.new"
-        with self._writing():
-            scratch.write_text(_to_json(self._run, indent=2))
-            scratch.replace(self.path / rows.RUN)
+        write_json(self.path / rows.RUN, self._run)
 
     def add_group(self, task: Task, group: Group, phase: Phase, step: int | None) -> None:
-        with self._writing():
+        with writing(self.path):
             for episode in group.episodes:
                 self._add_files(task, episode)
                 self._append(rows.EPISODES, _row(episode, group, phase, step).model_dump())
                 self.episodes += 1
 
     def add_metrics(self, row: Mapping[str, object]) -> None:
-        with self._writing():
+        with writing(self.path):
             self._append(rows.METRICS, row)
 
     def checkpoint_path(self, step: int) -> Path:
-        with self._writing():
+        with writing(self.path):
             (self.path / rows.CHECKPOINTS).mkdir(exist_ok=True)
         return self.path / rows.CHECKPOINTS / f"step-{step:06}"
 
     def make_weight_store(self) -> Path:
-        with self._writing():
+        with writing(self.path):
             (self.path / rows.WEIGHTS).mkdir()
         return self.path / rows.WEIGHTS
 
@@ -104,7 +104,7 @@ class RunWriter:
         shutil.rmtree(self.path / rows.WEIGHTS, ignore_errors=True)
         if self.episodes or outcome != "failed":
             self.outcome = outcome
-            self.note(status=outcome, ended=_now(), error=error)
+            self.note(status=outcome, ended=now(), error=error)
             return
         for name in _FILES:
             (self.path / name).unlink(missing_ok=True)
@@ -115,22 +115,51 @@ class RunWriter:
     def _add_files(self, task: Task, episode: Episode) -> None:
         transcript = episode.model_dump()
         submission = {"format": rows.FORMAT, "changes": transcript.pop("submission")}
-        transcript = {"format": rows.FORMAT, "instruction": task.instruction, **transcript}
-        (self.path / rows.TRANSCRIPTS / f"{episode.id}.json").write_text(_to_json(transcript))
-        (self.path / rows.SUBMISSIONS / f"{episode.id}.json").write_text(_to_json(submission))
+        transcript = {"format": rows.FORMAT, **self._start_of(task), **transcript}
+        (self.path / rows.TRANSCRIPTS / f"{episode.id}.json").write_text(to_json(transcript))
+        (self.path / rows.SUBMISSIONS / f"{episode.id}.json").write_text(to_json(submission))
         diff = unified_diff(task.workspace, episode.submission)
         (self.path / rows.SUBMISSIONS / f"{episode.id}.diff").write_bytes(diff.encode())
 
+    def _start_of(self, task: Task) -> dict[str, str]:
+        """What a regrade must know of the task. Holding it keeps its `id` from being reused."""
+        if id(task) not in self._workspaces:
+            self._workspaces[id(task)] = task, digest(task.workspace)
+        start = {"instruction": task.instruction, "carry": task.carry}
+        return start | {"workspace_digest": self._workspaces[id(task)][1]}
+
     def _append(self, name: str, row: Mapping[str, object]) -> None:
         with (self.path / name).open("a") as file:
-            file.write(_to_json(row))
+            file.write(to_json(row))
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise FarmError(f"cannot write the run in {self.path}: {error.strerror}") from error
+
+@contextmanager
+def recording_the_outcome(finish: Callable[[Outcome, str | None], None]) -> Iterator[None]:
+    try:
+        yield
+    except (asyncio.CancelledError, KeyboardInterrupt):
+        finish("interrupted", None)
+        raise
+    except Exception as error:
+        finish("failed", str(error))
+        raise
+    finish("finished", None)
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FarmError(f"cannot write the run in {folder}: {error.strerror}") from error
+
+
+def write_json(path: Path, value: object) -> None:
+    """A reader sees the old file or the new one, whole."""
+    scratch = path.with_name(f".{path.name}.new")
+    with writing(path.parent):
+        scratch.write_text(to_json(value, indent=2))
+        scratch.replace(path)
 
 
 def _row(episode: Episode, group: Group, phase: Phase, step: int | None) -> EpisodeRow:
@@ -145,18 +174,18 @@ def _row(episode: Episode, group: Group, phase: Phase, step: int | None) -> Epis
     )
 
 
-def _to_json(value: object, indent: int | None = None) -> str:
+def to_json(value: object, indent: int | None = None) -> str:
     # Not pydantic's encoder, which refuses the file names that are not UTF-8.
     return json.dumps(value, indent=indent, default=lambda b: base64.b64encode(b).decode()) + "\n"
 
 
-def _now() -> str:
+def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
     for package in ("envfarm", "torch", "transformers"):
         with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return versions
+            found[package] = metadata.version(package)
+    return found

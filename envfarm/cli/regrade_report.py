@@ -1,0 +1,87 @@
+"""What a regrade moved, and how its checks agree with labels, as plain text."""
+
+from collections.abc import Iterator
+
+from envfarm.cli.text import columns, counted, printable
+from envfarm.inputs import suggest
+from envfarm.runs.labels import Agreement, Labels
+from envfarm.runs.moves import Moves, Tally
+
+_SHOWN_TASKS = 20
+_SHOWN_ERRORS = 5
+_SHOWN_EPISODES = 3
+_NAME_CHARS = 60
+
+
+def render(moves: Moves, labels: Labels | None) -> str:
+    sections = [_overview(moves), _tasks(moves), _largest(moves)]
+    if labels:
+        sections.append(_agreement(labels))
+    return "\n\n".join(filter(None, map("\n".join, sections)))
+
+
+def _overview(moves: Moves) -> Iterator[str]:
+    all_ = moves.overall
+    total = all_.episodes + moves.recovered + moves.errors.total()
+    moved = f"{all_.up + all_.down} moved ({all_.up} up, {all_.down} down)"
+    yield f"{counted(total, 'episode')} regraded: {moved}"
+    if all_.episodes:
+        yield "  mean reward  {} -> {}".format(*_means(all_))
+    if moves.groups:
+        yield f"  the order changed in {moves.reordered_groups} of {counted(moves.groups, 'group')}"
+    if moves.recovered:
+        yield f"  {moves.recovered} had ended in error, and now have a reward"
+    for cause, count in moves.errors.most_common(_SHOWN_ERRORS):
+        yield f"  {count} x error: {printable(cause[:300])}"
+    for cause, count in moves.left_out.most_common():
+        yield f"  {count} left out: {cause}"
+
+
+def _means(tally: Tally) -> tuple[str, str]:
+    return f"{tally.old_total / tally.episodes:.3f}", f"{tally.new_total / tally.episodes:.3f}"
+
+
+def _tasks(moves: Moves) -> Iterator[str]:
+    moved = [(name, t) for name, t in sorted(moves.by_task.items()) if t.up or t.down]
+    moved.sort(key=lambda item: -(item[1].up + item[1].down))
+    table = [
+        (_name(name), str(t.episodes), str(t.up), str(t.down), *_means(t))
+        for name, t in moved[:_SHOWN_TASKS]
+    ]
+    if table:
+        yield columns([("task", "episodes", "up", "down", "before", "after"), *table])
+    if len(moved) > _SHOWN_TASKS:
+        yield f"and {counted(len(moved) - _SHOWN_TASKS, 'more task')}"
+
+
+def _largest(moves: Moves) -> Iterator[str]:
+    table = [
+        (_name(m.id), _name(m.task), f"{m.old:.3f} -> {m.new:.3f}", printable(", ".join(m.causes)))
+        for m in moves.largest
+    ]
+    if table:
+        yield columns([("largest moves", "task", "reward", "scores"), *table])
+
+
+def _agreement(labels: Labels) -> Iterator[str]:
+    heading = ("criterion", "compared", "agreement", "kappa", "wrongly met", "missed", "look at")
+    yield columns([heading, *map(_agreement_row, labels.agreements.values())])
+    for agreement in labels.agreements.values():
+        if unmatched := agreement.labels - agreement.pairs.total():
+            is_unknown = unmatched == agreement.labels
+            advice = suggest(agreement.criterion, labels.names_seen) if is_unknown else ""
+            line = (
+                f"{counted(unmatched, 'label')} of '{agreement.criterion}' had no verdict{advice}"
+            )
+            yield printable(line[:400])
+
+
+def _agreement_row(agreement: Agreement) -> tuple[str, ...]:
+    rate, kappa = ("-" if v is None else f"{v:.2f}" for v in (agreement.rate, agreement.kappa))
+    wrong = (str(agreement.pairs[label, not label]) for label in (False, True))
+    examples = printable(" ".join(sorted(agreement.disagreeing)[:_SHOWN_EPISODES]))
+    return _name(agreement.criterion), str(agreement.pairs.total()), rate, kappa, *wrong, examples
+
+
+def _name(text: str) -> str:
+    return printable(text if len(text) <= _NAME_CHARS else f"{text[: _NAME_CHARS - 3]}...")
