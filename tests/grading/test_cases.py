@@ -219,6 +219,20 @@ async def test_a_function_is_judged_by_its_plain_result(fast, code, value, reaso
 
 
 @vm
+@pytest.mark.parametrize(
+    ("rows", "reason"),
+    [
+        ("[*range(400), -1, *range(401, 500)]", "at ['rows'][400], got -1, expected 400"),
+        ("[*range(499)]", "at ['rows'], got 499 items, expected 500"),
+        ("None", "at ['rows'], got None, expected [0, 1, 2,"),
+    ],
+)
+async def test_a_long_answer_is_shown_from_its_first_wrong_part(fast, rows, reason):
+    grader = calls({"args": [f"dict(rows={rows})"], "expect": {"rows": [*range(500)]}})
+    assert reason in (await score(fast, grader, {"calc.py": EVALUATES})).reason
+
+
+@vm
 async def test_keywords_and_nulls_reach_the_function(fast):
     case = '{"args": [null], "kwargs": {"b": {"k": true}}, "expect": [null, {"k": true}]}'
     assert (await score(fast, calls(case), {"calc.py": "add = lambda a, b: (a, b)"})).value == 1

@@ -22,6 +22,8 @@ from envfarm_graders.cases.verdicts import (
     with_stderr,
 )
 
+_MAX_PATH_STEPS = 4
+
 
 class _Outcome(Strict):
     """One line from the runner. A forged line with several keys still counts as one outcome."""
@@ -67,9 +69,10 @@ class Function:
             return _judge_exception(case, outcome.raised, outcome.message)
         if case.raises:
             return Verdict(f"got {shown(outcome.value)}, expected it to raise {case.raises}")
-        if same_value(outcome.value, case.expect, case.tolerance or self.tolerance):
+        tolerance = case.tolerance or self.tolerance
+        if same_value(outcome.value, case.expect, tolerance):
             return PASSED
-        return Verdict(f"got {shown(outcome.value)}, expected {shown(case.expect)}")
+        return Verdict(_mismatch(outcome.value, case.expect, tolerance))
 
     def _no_result(self, result: ExecResult) -> Verdict:
         if _was_cut(result):
@@ -96,3 +99,27 @@ def _judge_exception(case: Case, classes: list[str], message: str) -> Verdict:
     if case.message not in message:
         return Verdict(f"{raised}, expected a message with {shown(case.message)}")
     return PASSED
+
+
+def _mismatch(got: Any, expected: Any, tolerance: Tolerance | None) -> str:
+    """Narrows a long answer to its first wrong part, so that the difference is in what is shown."""
+    path = ""
+    for _ in range(_MAX_PATH_STEPS):
+        if len(repr(expected)) <= SHOWN_CHARS:
+            break
+        keys = _shared_keys(got, expected)
+        key = next((k for k in keys if not same_value(got[k], expected[k], tolerance)), None)
+        if key is None:
+            if isinstance(got, list) and isinstance(expected, list):
+                return f"{path and f'at {path}, '}got {len(got)} items, expected {len(expected)}"
+            break
+        path, got, expected = f"{path}[{shown(key)}]", got[key], expected[key]
+    return f"{path and f'at {path}, '}got {shown(got)}, expected {shown(expected)}"
+
+
+def _shared_keys(got: object, expected: object) -> Sequence[int | str]:
+    if isinstance(got, list) and isinstance(expected, list):
+        return range(min(len(got), len(expected)))
+    if isinstance(got, dict) and isinstance(expected, dict):
+        return [key for key in expected if key in got]
+    return ()
