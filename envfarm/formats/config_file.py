@@ -13,7 +13,7 @@ from envfarm.errors import InputError
 from envfarm.inputs import ModelT, explain, first_fault, read_toml
 
 _ALWAYS_PATHS = {"tasks", "out", "data"}
-_SOMETIMES_PATHS = {"policy", "model", "trainer"}
+_SOMETIMES_PATHS = {"policy", "spec", "model", "trainer"}
 _MAX_KEY_PARTS = 8
 
 
@@ -73,10 +73,19 @@ def _assign(data: dict[str, Any], override: Override) -> None:
 
 
 def _anchored(table: dict[str, Any], base: Path) -> dict[str, Any]:
-    """Paths occur at the top level and in its tables, and no deeper."""
+    """Paths occur at the top level, in its tables and in `[models.NAME]`, and no deeper."""
     return {
-        key: {inner: _anchor(inner, item, base) for inner, item in value.items()}
+        key: _anchor_table(key, value, base)
         if isinstance(value, dict)
+        else _anchor(key, value, base)
+        for key, value in table.items()
+    }
+
+
+def _anchor_table(name: str, table: dict[str, Any], base: Path) -> dict[str, Any]:
+    return {
+        key: _anchor_table("", value, base)
+        if name == "models" and isinstance(value, dict)
         else _anchor(key, value, base)
         for key, value in table.items()
     }
@@ -95,7 +104,9 @@ def _anchor(key: str, value: Any, base: Path) -> Any:
         name, colon, rest = value.partition(":")
         if name.endswith(".py") or key == "model":
             return _if_exists(name, base) + colon + rest
-        return name + colon + (_if_exists(rest, base) if key == "policy" else rest)
+        # A server's name for a model is no path, even if a folder here has that name.
+        is_local = key != "trainer" and name != "openai"
+        return name + colon + (_if_exists(rest, base) if is_local else rest)
     return value
 
 

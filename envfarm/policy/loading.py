@@ -1,30 +1,48 @@
-"""Makes a policy from its spec: `name[:argument]` or `module:Class[:argument]`."""
+"""Makes a policy or a model from its spec: `name[:argument]` or `module:Class[:argument]`."""
+
+from typing import Any
 
 from envfarm import plugins
-from envfarm.config import Sampling
+from envfarm.config import ModelConfig, Sampling
 from envfarm.errors import InputError
 from envfarm.inputs import suggest
+from envfarm.policy.chat import Provider
 from envfarm.policy.protocol import Policy
 
 
 def load_policy(spec: str, sampling: Sampling) -> Policy:
-    name, argument = _split(spec)
+    name, argument = _split("policies", "policy", spec)
     kind = plugins.load("policies", "policy", name)
-    try:
-        policy: Policy = kind(argument, sampling)
-    except InputError as error:
-        raise InputError(f"policy {name}: {error}") from None
-    except Exception as error:
-        raise InputError(f"policy {name}: {plugins.describe_crash(error)}") from None
+    policy: Policy = _construct(f"policy {name}", kind, argument, sampling)
     return policy
 
 
-def _split(spec: str) -> tuple[str, str]:
+def load_model(key: str, config: ModelConfig) -> Provider:
+    """`key` is the model's table in the config, which every message names."""
+    try:
+        name, argument = _split("models", "kind of model", config.spec)
+        kind = plugins.load("models", "kind of model", name)
+    except InputError as error:
+        raise InputError(f"{key}.spec: {error}") from None
+    provider: Provider = _construct(key, kind, argument, config)
+    return provider
+
+
+def _construct(place: str, kind: Any, argument: str, settings: object) -> Any:
+    try:
+        return kind(argument, settings)
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+    except Exception as error:
+        raise InputError(f"{place}: {plugins.describe_crash(error)}") from None
+
+
+def _split(group: str, noun: str, spec: str) -> tuple[str, str]:
     name, _, rest = spec.partition(":")
-    known = plugins.registered("policies")
+    known = plugins.registered(group)
     if name in known:
         return name, rest
     attribute, _, argument = rest.partition(":")
     if attribute.isidentifier() and plugins.is_importable(name):
         return f"{name}:{attribute}", argument
-    raise InputError(f"unknown policy '{name}'{suggest(name, known)}")
+    raise InputError(f"unknown {noun} '{name}'{suggest(name, known)}")

@@ -1,27 +1,64 @@
 """The models that a run's config names. All tasks share one client for each."""
 
-from collections.abc import Mapping
-from typing import Self
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import asdict, dataclass
+from typing import Any, Self
 
 from envfarm.config import ModelConfig
-from envfarm.errors import InputError
-from envfarm.policy.chat import ChatModel
+from envfarm.errors import InputError, ModelError
+from envfarm.policy.chat import ChatModel, Completion, Provider
+from envfarm.policy.loading import load_model
 
 
 class Models:
+    """Making one checks the settings. Entering it loads the models."""
+
     def __init__(self, configs: Mapping[str, ModelConfig]) -> None:
-        self._models: dict[str, ChatModel] = {}
+        self._providers = {name: load_model(f"models.{name}", c) for name, c in configs.items()}
+        self._stack = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            for name, provider in self._providers.items():
+                stack.push_async_callback(provider.close)
+                try:
+                    await provider.open()
+                except InputError as error:
+                    raise InputError(f"models.{name}: {error}") from None
+            self._stack = stack.pop_all()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        pass
+        await self._stack.aclose()
 
     def get(self, name: str) -> ChatModel:
-        if name not in self._models:
-            raise InputError(f"needs a model named '{name}'; pass --set models.{name}.spec=SPEC")
-        return self._models[name]
+        if name not in self._providers:
+            raise InputError(
+                f"needs a model named '{name}';"
+                f" pass --set models.{name}.spec=openai:MODEL, or hf:NAME_OR_DIR"
+            )
+        return _Named(name, self._providers[name])
 
     def usage(self) -> dict[str, dict[str, int]]:
-        return {}
+        return {name: asdict(provider.usage) for name, provider in self._providers.items()}
+
+
+@dataclass(frozen=True)
+class _Named:
+    """A model whose failures say which one it is, and which its users cannot close."""
+
+    _name: str
+    _provider: Provider
+
+    async def complete(self, messages: Sequence[Mapping[str, str]], **options: Any) -> Completion:
+        # Neither a tokenizer nor a server's JSON parser takes a lone surrogate.
+        encodable = [
+            {**message, "content": message["content"].encode(errors="replace").decode()}
+            for message in messages
+        ]
+        try:
+            return await self._provider.complete(encodable, **options)
+        except ModelError as error:
+            error.args = (f"model '{self._name}': {error}",)
+            raise

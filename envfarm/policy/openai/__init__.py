@@ -1,0 +1,1 @@
+"""The one client for OpenAI-compatible servers. It is imported only when a spec names it."""
