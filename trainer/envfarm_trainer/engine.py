@@ -24,8 +24,8 @@ class Engine:
 
     def __init__(self, name: str, sampling: Sampling) -> None:
         device = models.prepare(sampling.device, sampling.threads)
-        tokenizer = models.load_tokenizer(name)
-        self.chat = ChatFormat(tokenizer, name)
+        self._tokenizer = models.load_tokenizer(name)
+        self.chat = ChatFormat(self._tokenizer, name)
         self._model = models.load_model(
             name, device, "auto" if device.type == "cuda" else torch.float32
         )

@@ -10,13 +10,10 @@ from envfarm.task import Task
 from envfarm_trainer import preflight
 from envfarm_trainer.conversation import HfConversation
 from envfarm_trainer.sampler import Sampler
-from envfarm_trainer.thread import WorkerThread
+from envfarm_trainer.thread import LAYER_SECONDS, WorkerThread
 
 if TYPE_CHECKING:
     from envfarm_trainer.engine import Engine
-
-# Closing lets the running layer end. It does not wait for a model that is still loading.
-_LAYER_SECONDS = 5.0
 
 
 class HfPolicy:
@@ -45,7 +42,7 @@ class HfPolicy:
         if sampler:
             await sampler.close()
         if thread:
-            await thread.close(_LAYER_SECONDS if sampler else 0)
+            await thread.close(LAYER_SECONDS if sampler else 0)
 
     def converse(self, prompt: Prompt) -> Conversation:
         return HfConversation(self._opened(), prompt)

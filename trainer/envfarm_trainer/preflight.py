@@ -10,7 +10,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def require_train_extra() -> None:
-    for package in ("torch", "transformers"):
+    for package in ("torch", "transformers", "llguidance"):
         if find_spec(package) is None:
             raise InputError(f"{package} is not installed; install envfarm with its `train` extra")
 

@@ -14,6 +14,9 @@ from typing import Any, ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# Closing lets the running layer end. It does not wait for a model that is still loading.
+LAYER_SECONDS = 5.0
+
 
 class WorkerThread:
     """Runs calls one at a time, in the order they were made."""
