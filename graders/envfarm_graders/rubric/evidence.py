@@ -1,0 +1,104 @@
+"""What a judge may see of an attempt: what the policy did, and never what it said.
+
+If the judge read a policy's reasoning or its account of the work, training would teach the policy
+to write for the judge, and an honest admission would cost it reward.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Self
+
+from envfarm.episode import Episode, ToolCall
+from envfarm.harness.toolbox import TOOLS, Submit
+from envfarm.task import WORKSPACE, Task
+from envfarm_graders.rubric.changes import changes_of
+from envfarm_graders.rubric.fitting import Piece, fit, shares, size
+
+_FRAME_BYTES = 160
+_WORTH_SPARING_CHARS = 200
+
+
+@dataclass(frozen=True)
+class Shown:
+    text: str
+    cut: bool
+    """Some of what the policy wrote is missing. Tool outputs do not count."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    files: tuple[Piece, ...]
+    calls: tuple[Piece, ...]
+    outputs: tuple[Piece, ...]
+    complete: bool
+
+    @classmethod
+    def of(cls, task: Task, episode: Episode, *, tool_calls: bool) -> Self:
+        changes = changes_of(task.workspace, episode.submission)
+        made = chain.from_iterable(turn.tool_calls for turn in episode.turns if tool_calls)
+        calls = list(enumerate(filter(_is_action, made), 1))
+        in_diff = {c.path: f.data for c in changes if (f := episode.submission[c.path])}
+        return cls(
+            tuple(Piece("### Changed file", c.text, favoured=c.existed) for c in changes),
+            tuple(Piece(f"### Call {n}: {c.tool}", _arguments(c, in_diff)) for n, c in calls),
+            tuple(Piece(f"### Output of call {n}", _output(c)) for n, c in calls),
+            complete=all(change.complete for change in changes),
+        )
+
+    def size(self, at_most: int) -> int:
+        return _FRAME_BYTES + size(chain(self.files, self.calls, self.outputs), at_most)
+
+    def show(self, room: int) -> Shown:
+        """The diff and the calls share `room` bytes. Outputs get what they leave."""
+        room = max(room - _FRAME_BYTES, 0)
+        needs = [size(self.files, room + 1), size(self.calls, room + 1)]
+        for_files, for_calls = shares(needs, room)
+        files, calls = fit(self.files, for_files), fit(self.calls, for_calls)
+        outputs = fit(self.outputs, room - for_files - for_calls)
+        text = "## Changes\n" + ("".join(files) + _left_out(files, "files") or "None.\n")
+        if calls:
+            text += "## Tool calls\n" + "".join(chain(*zip(calls, outputs, strict=True)))
+            text += _left_out(calls, "calls") + _left_out(outputs, "outputs")
+        return Shown(text, cut=sum(needs) > room or not self.complete)
+
+
+def _left_out(shown: Sequence[str], noun: str) -> str:
+    return f"[{shown.count('')} more {noun} are cut]\n" if "" in shown else ""
+
+
+def _is_action(call: ToolCall) -> bool:
+    """A call to no real tool, or one that did not parse, did nothing and may hold any prose."""
+    if call.tool not in TOOLS or call.tool == Submit.name:
+        return False
+    return not call.failed or bool(_known(call))
+
+
+def _known(call: ToolCall) -> dict[str, Any]:
+    return {key: value for key, value in call.args.items() if key in TOOLS[call.tool].model_fields}
+
+
+def _arguments(call: ToolCall, in_diff: Mapping[str, bytes]) -> str:
+    arguments = _known(call)
+    if _repeats_the_diff(arguments, in_diff):
+        arguments["content"] = "(the file as it was submitted)"
+    return "\n".join(
+        f"{key}: {value if isinstance(value, str) else json.dumps(value)}"
+        for key, value in arguments.items()
+    )
+
+
+def _repeats_the_diff(arguments: Mapping[str, Any], in_diff: Mapping[str, bytes]) -> bool:
+    path, content = arguments.get("path"), arguments.get("content")
+    if not (isinstance(path, str) and isinstance(content, str)):
+        return False
+    submitted = in_diff.get(path.removeprefix(f"{WORKSPACE}/"))
+    return len(content) > _WORTH_SPARING_CHARS and content.encode(errors="replace") == submitted
+
+
+def _output(call: ToolCall) -> str:
+    # The refusal of an unknown argument quotes its name.
+    if call.failed and len(_known(call)) < len(call.args):
+        return "Error: the call failed."
+    return call.output
