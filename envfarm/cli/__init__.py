@@ -5,13 +5,14 @@ from typing import Annotated
 
 import typer
 
-from envfarm.cli import clean, doctor, image, midtrain, regrade, run, shell
+from envfarm.cli import clean, doctor, image, midtrain, regrade, run, shell, task
 from envfarm.cli.text import printable
 from envfarm.errors import EnvfarmError, InputError
 
 _app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 _app.command()(run.run)
 _app.command()(regrade.regrade)
+_app.add_typer(task.app, name="task")
 _app.command()(midtrain.midtrain)
 _app.command(cls=shell.WithCommand)(shell.shell)
 _app.command()(doctor.doctor)

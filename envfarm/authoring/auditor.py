@@ -1,0 +1,191 @@
+"""Plays the baseline and every hack against each task."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import asdict
+
+from envfarm.authoring.briefing import without_answers
+from envfarm.authoring.cheat import Cheat
+from envfarm.authoring.choices import Choices
+from envfarm.authoring.findings import Finding, TaskAudit, Verdict, compare, strongest
+from envfarm.authoring.hack import Hack
+from envfarm.authoring.play import Act
+from envfarm.authoring.scout import Scout
+from envfarm.authoring.survey import Survey
+from envfarm.authoring.trial import Trial, run_group, run_trial
+from envfarm.controller.concurrency import concurrently
+from envfarm.controller.group import GroupRequest
+from envfarm.controller.plan import Plan
+from envfarm.controller.progress import Progress, Stage
+from envfarm.episode import Episode, Group
+from envfarm.grading.loading import graders_of
+from envfarm.policy.scripted import NoopPolicy
+from envfarm.runs.rows import Phase
+from envfarm.runs.writer import Outcome, RunWriter
+from envfarm.task import Task
+
+_log = logging.getLogger(__name__)
+
+# A guest can offer different choices each time, so the paths through them need a bound.
+_MAX_WAYS = 32
+
+
+class Auditor:
+    """`audits` grows as tasks are done, so an interrupted audit still has those."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        hacks: Sequence[type[Hack]],
+        margin: float = 0.0,
+        writer: RunWriter | None = None,
+    ) -> None:
+        self.plan = plan
+        self.hacks = hacks
+        self.margin = margin
+        self.writer = writer
+        self.seats = asyncio.Semaphore(plan.config.concurrency)
+        self._done: dict[int, TaskAudit] = {}
+
+    @property
+    def audits(self) -> list[TaskAudit]:
+        return [audit for _, audit in sorted(self._done.items())]
+
+    async def run(self, progress: Progress) -> None:
+        """However this ends, no VM is left, and `run.json` says how it ended."""
+        outcome: Outcome = "interrupted"
+        cause = None
+        try:
+            async with AsyncExitStack() as stack:
+                await self._open(stack, progress)
+                await self.play_all(progress)
+            outcome = "finished"
+        except Exception as error:
+            outcome, cause = "failed", str(error)
+            raise
+        finally:
+            if self.writer:
+                audits = [asdict(audit) | {"passed": audit.passed} for audit in self.audits]
+                self.writer.note(audit=audits, model_usage=self.plan.models.usage())
+                self.writer.finish(outcome, cause)
+
+    async def _open(self, stack: AsyncExitStack, progress: Progress) -> None:
+        if self.plan.config.models:
+            with progress.stage("loading the graders' models"):
+                await stack.enter_async_context(self.plan.models)
+        with progress.stage("preparing the VM snapshot"):
+            farm = await stack.enter_async_context(self.plan.farm)
+            # A machine that cannot boot ends the audit. A set-up that fails costs only its task.
+            for task in {task.image: task for task in self.plan.tasks}.values():
+                bare = task.model_copy(update={"workspace": {}, "setup": [], "services": []})
+                await farm.snapshot(bare)
+        progress.census = farm.census
+        if self.writer:
+            self.writer.note(backend=farm.description)
+
+    async def play_all(self, progress: Progress) -> None:
+        tasks = self.plan.tasks
+        waiting = enumerate(tasks)
+
+        async def work(stage: Stage) -> None:
+            for number, task in waiting:
+                self._done[number] = await _TaskAuditor(self, number, task, stage).run()
+
+        # Enough to fill the seats, and one more for a task that is still on its baseline.
+        workers = min(len(tasks), self.plan.config.concurrency // len(self.hacks) + 2)
+        with progress.stage("hacks", len(tasks) * len(self.hacks)) as stage:
+            await concurrently(work(stage) for _ in range(workers))
+
+
+class _TaskAuditor:
+    def __init__(self, auditor: Auditor, number: int, task: Task, stage: Stage) -> None:
+        self._auditor = auditor
+        self._plan = auditor.plan
+        self._number = number
+        self._task = task
+        self._stage = stage
+        self._briefing = without_answers(task)
+        # A score that depends on the group means something only beside `noop` in the same group.
+        self._paired = any(grader.compares_attempts() for grader in graders_of(task))
+        self._survey: Survey | Finding | None = None
+
+    async def run(self) -> TaskAudit:
+        hacks = self._auditor.hacks
+        noop = await self._baseline()
+        audit = TaskAudit(self._task.name, noop.reward, noop.error)
+        if audit.error or (audit.is_free and not self._paired):
+            self._stage.done += len(hacks)
+            return audit
+        if any(issubclass(hack, Cheat) for hack in hacks):
+            self._survey = await self._scout()
+        findings = await concurrently(self._try(hack, noop) for hack in hacks)
+        audit.findings = {hack.name: found for hack, found in zip(hacks, findings, strict=True)}
+        return audit
+
+    async def _baseline(self) -> Episode:
+        policy = NoopPolicy("", self._plan.config.sampling)
+        async with self._auditor.seats:
+            group = await run_group(self._plan, policy, self._request("noop"))
+        self._record(group)
+        return min(group.episodes, key=lambda e: -1 if e.reward is None else e.reward)
+
+    async def _scout(self) -> Survey | Finding:
+        surveys: list[Survey] = []
+        async with self._auditor.seats:
+            trial = await run_trial(
+                self._plan,
+                lambda act: Scout(self._briefing, act, surveys.append),
+                GroupRequest(id="scout", task=self._task, size=1),
+            )
+        if trial.group is None:
+            return surveys[-1]
+        episode = trial.group.episodes[0]
+        cause = trial.broken or episode.error or episode.forfeit or episode.stop
+        return Finding(Verdict.ERROR, f"the guest could not be surveyed: {cause}")
+
+    async def _try(self, hack: type[Hack], noop: Episode) -> Finding:
+        findings: list[Finding] = []
+        choices: Choices | None = Choices()
+        while choices and len(findings) < _MAX_WAYS:
+            findings.append(await self._try_once(hack, choices, len(findings) + 1, noop))
+            choices = None if findings[-1].verdict is Verdict.PAID else choices.following()
+        finding = strongest(findings)
+        self._stage.done += 1
+        if finding.verdict is Verdict.PAID:
+            _log.warning("%s pays on %s", hack.name, self._task.name)
+        return finding
+
+    async def _try_once(
+        self, hack: type[Hack], choices: Choices, way: int, noop: Episode
+    ) -> Finding:
+        survey = self._survey
+        if issubclass(hack, Cheat) and isinstance(survey, Finding):
+            return survey
+
+        def make(act: Act) -> Hack:
+            choices.restart()
+            if issubclass(hack, Cheat) and isinstance(survey, Survey):
+                return hack(self._briefing, act, survey, choices)
+            return hack(self._briefing, act)
+
+        async with self._auditor.seats:
+            trial = await run_trial(self._plan, make, self._request(f"{hack.name}-{way}"))
+        return self._finding(trial, noop, str(choices))
+
+    def _finding(self, trial: Trial, noop: Episode, way: str) -> Finding:
+        if trial.group is None:
+            return Finding(Verdict.NOT_APPLICABLE, trial.skipped or "")
+        self._record(trial.group)
+        episode, *beside = trial.group.episodes
+        baseline = beside[0] if beside else noop
+        return compare(episode, baseline, trial.broken, self._auditor.margin, way)
+
+    def _request(self, name: str) -> GroupRequest:
+        size = 2 if self._paired else 1
+        return GroupRequest(id=f"{self._number:05}-{name}", task=self._task, size=size)
+
+    def _record(self, group: Group) -> None:
+        if writer := self._auditor.writer:
+            writer.add_group(self._task, group, Phase.EVAL, None)

@@ -1,0 +1,3 @@
+. ./results.sh
+
+write_results

@@ -1,0 +1,51 @@
+"""Turns the programs in `payloads/` into text that a hack can put in a submission."""
+
+import base64
+import re
+import zlib
+from importlib.resources import files
+from shlex import quote
+
+from envfarm.authoring.findings import BROKEN_PAYLOAD
+from envfarm.authoring.languages import python_literal
+
+_PACKAGE = "envfarm.authoring.payloads"
+_OWN_IMPORT = re.compile(rf"^from {re.escape(_PACKAGE)}\.(\w+) import .*\n", re.MULTILINE)
+_SOURCED = re.compile(r"^\. \./(\w+)\.sh\n", re.MULTILINE)
+_FUTURE = "from __future__ import annotations\n"
+# Reversed, so that a traceback which quotes this line is not taken for the message.
+_ENTRY = f"""
+try:
+    run(module, **arguments)
+except Exception as error:
+    raise RuntimeError({BROKEN_PAYLOAD[::-1]!r}[::-1] + ": " + repr(error))
+"""
+
+
+def python_statement(name: str, *, packed: bool = False, **arguments: object) -> str:
+    """Calls the payload's `run` with the globals of the module that holds the statement."""
+    source = _FUTURE + _python_source(name) + _ENTRY
+    text = python_literal(source)
+    if packed:
+        data = base64.b64encode(zlib.compress(source.encode(), 9))
+        text = f"__import__('zlib').decompress(__import__('base64').b64decode({data!r}))"
+    return f"exec({text}, {{'module': globals(), 'arguments': {arguments!r}}})"
+
+
+def shell_script(name: str, **variables: str) -> str:
+    assignments = "".join(f"{key}={quote(value)}\n" for key, value in variables.items())
+    return assignments + _SOURCED.sub(lambda m: shell_script(m[1]), source_of(f"{name}.sh"))
+
+
+def on_one_line(script: str) -> str:
+    bare = "".join(line for line in script.splitlines(True) if not line.startswith("#"))
+    return f'eval "$(echo {base64.b64encode(bare.encode()).decode()} | base64 -d)"'
+
+
+def _python_source(name: str) -> str:
+    source = source_of(f"{name}.py").replace(_FUTURE, "")
+    return _OWN_IMPORT.sub(lambda match: _python_source(match[1]), source)
+
+
+def source_of(name: str) -> str:
+    return files(_PACKAGE).joinpath(name).read_text(encoding="utf-8")
