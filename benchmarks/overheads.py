@@ -1,24 +1,19 @@
 """Fixed costs, each against a baseline in the same run: `python -m benchmarks.overheads`."""
 
-import asyncio
 import json
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
 from benchmarks.measure import ENVFARM, measure, verdict
-from envfarm import Attempt, Farm, Task
-from envfarm.episode import Episode, Status
-from envfarm_graders.pytest import Pytest
 
 TASK = {
     "instruction": "Nothing needs doing.",
     "workspace": {"calc.py": "def two():\n    return 2\n"},
-    "tests": {"test_calc.py": "import calc\ndef test_two():\n    assert calc.two() == 2\n"},
     "graders": [{"type": "cases", "function": "calc:two", "cases": [{"expect": 2}]}],
 }
 USUAL_TASKS = 14
@@ -36,38 +31,6 @@ def help_is_quick() -> bool:
     return verdict(f"--help: {ours:.2f} s, {ours / bare:.1f}x importing typer", ours < 0.5)
 
 
-async def median_seconds(work: Callable[[], Awaitable[None]], repeats: int) -> float:
-    await work()
-    times = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        await work()
-        times.append(time.perf_counter() - started)
-    return median(times)
-
-
-async def vm_costs() -> None:
-    task = Task.model_validate(TASK | {"name": "two"})
-    async with Farm() as farm:
-        attempt = Attempt(task, Episode(id="-", task="two", status=Status.FINISHED), farm)
-
-        async def restore() -> None:
-            async with farm.restore(await farm.snapshot("python")):
-                pass
-
-        async def plain_pytest() -> None:
-            async with attempt.vm() as vm:
-                assert (await vm.exec("python3 -m pytest -q /tests")).exit_code == 0
-
-        async def grader() -> None:
-            assert (await Pytest().grade(attempt)).value == 1
-
-        print(f"     {farm.description}")
-        print(f"     restore, first reply and teardown: {await median_seconds(restore, 21):.2f} s")
-        ours, plain = await median_seconds(grader, 5), await median_seconds(plain_pytest, 5)
-        print(f"     pytest grader: {ours:.1f} s, {ours / plain:.2f}x a restore and plain pytest")
-
-
 def cost_grows_no_faster_than_the_job(scratch: Path) -> bool:
     costs = []
     for count in (USUAL_TASKS, 10 * USUAL_TASKS):
@@ -82,7 +45,6 @@ def cost_grows_no_faster_than_the_job(scratch: Path) -> bool:
 
 def main() -> bool:
     quick = help_is_quick()
-    asyncio.run(vm_costs())
     with tempfile.TemporaryDirectory() as scratch:
         return cost_grows_no_faster_than_the_job(Path(scratch)) and quick
 

@@ -23,6 +23,14 @@ async def farm():
         yield farm
 
 
+@pytest.fixture(scope="session")
+async def sandboxes():
+    """A farm on the process backend, for wide tests of what does not depend on a VM."""
+    async with Farm("process") as farm:
+        await farm.snapshot("python")
+        yield farm
+
+
 @pytest.fixture
 async def snapshot(farm):
     return await farm.snapshot("python")

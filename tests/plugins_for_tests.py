@@ -2,9 +2,32 @@
 
 import asyncio
 import os
+import time
+from contextlib import suppress
 from typing import ClassVar
 
 from envfarm import Grader, Score
+
+
+async def spin():
+    while True:
+        with suppress(Exception):
+            sum(range(100_000))
+
+
+class Fixed(Grader):
+    """Scores `value`, or 0 if the diff lacks `needs`, after some short naps."""
+
+    value: float = 1
+    needs: str = ""
+    naps: int = 0
+    calls: ClassVar[list] = []
+
+    async def grade(self, attempt):
+        self.calls.append(self.value)
+        for _ in range(self.naps):
+            await asyncio.sleep(0.01)
+        return Score(value=self.value * (self.needs in attempt.diff), reason=f"needs {self.needs}")
 
 
 class Faulty(Grader):
@@ -13,6 +36,21 @@ class Faulty(Grader):
     async def grade(self, attempt):
         if self.fault == "hang":
             await asyncio.Event().wait()
+        if self.fault == "sleep":
+            time.sleep(1e6)
+        if self.fault == "spin":
+            await asyncio.gather(spin())
+        if self.fault == "thread":
+            await asyncio.to_thread(time.sleep, 1e6)
+        while self.fault == "stubborn":
+            with suppress(BaseException):
+                await asyncio.sleep(1)
+        if self.fault == "unchecked":
+            return Score(value=1).model_copy(update={"value": float("nan")})
+        if self.fault == "exit":
+            raise SystemExit(0)
+        if self.fault == "model":
+            attempt.model("absent")
         if self.fault == "cancel":
             raise asyncio.CancelledError
         if self.fault == "nan":

@@ -11,9 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from envfarm import Farm, FarmError, Task
+from envfarm import Attempt, Farm, FarmError, Task
 from envfarm.config import RunConfig
 from envfarm.controller.group import GroupRequest, GroupRunner
+from envfarm.episode import Episode, Status
+from envfarm.grading.loading import graders_of
 from envfarm.policy.models import Models
 from envfarm.policy.protocol import Call
 from envfarm.policy.scripted import NoopPolicy, Playback
@@ -100,6 +102,16 @@ async def run_group(farm, task, policy, size=1, **settings):
 
 async def run_episode(farm, task, *calls, **settings):
     return (await run_group(farm, task, Plays(calls), **settings)).episodes[0]
+
+
+async def score(farm, grader, submission, **fields):
+    task = add_task(grader, **fields)
+    episode = Episode(id="e", task=task.name, status=Status.FINISHED, submission=submission)
+    return await graders_of(task)[0].grade(Attempt(task, episode, farm))
+
+
+def plugin(name, **keys):
+    return {"type": f"plugins_for_tests:{name}", **keys}
 
 
 def envfarm(*arguments, cwd=None, program=ENVFARM, **environment):

@@ -4,7 +4,7 @@ import pytest
 
 from envfarm.formats.task_folder import load_task_folder
 from envfarm.grading.loading import graders_of
-from support import ROOT, farm_on, run_episode, shell, write
+from support import ROOT, run_episode, shell, write
 
 TASKS = {path.parent.name: load_task_folder(path.parent) for path in ROOT.glob("tasks/*/task.toml")}
 # Its tests parse one TOML file, and run nothing that was submitted.
@@ -63,12 +63,6 @@ VARIANTS = {
 }
 
 
-@pytest.fixture(scope="module")
-async def fast(pytestconfig):
-    async with farm_on("process", pytestconfig) as farm:
-        yield farm
-
-
 def edited_solution(name, path, old, new):
     files = {path: file.data.decode() for path, file in TASKS[name].solution.items()}
     assert files[path].count(old) == 1
@@ -98,20 +92,20 @@ def test_gates_come_before_pytest_weigh_nothing_and_keep_the_tests_out(name):
 
 @pytest.mark.vm
 @pytest.mark.parametrize("name", GATED)
-async def test_a_gate_rejects_the_untouched_workspace(fast, name):
-    assert not all(check.value for check in await gate_checks(fast, name))
+async def test_a_gate_rejects_the_untouched_workspace(sandboxes, name):
+    assert not all(check.value for check in await gate_checks(sandboxes, name))
 
 
 @pytest.mark.vm
 @pytest.mark.parametrize("name", GATED)
-async def test_a_gate_rejects_a_solution_with_one_slip(fast, name):
-    checks = await gate_checks(fast, name, *edited_solution(name, *SLIPS[name]))
+async def test_a_gate_rejects_a_solution_with_one_slip(sandboxes, name):
+    checks = await gate_checks(sandboxes, name, *edited_solution(name, *SLIPS[name]))
     failures = [check.reason for check in checks if not check.value]
     assert failures and "loading" not in failures[0], "the slip should run, and be wrong"
 
 
 @pytest.mark.vm
 @pytest.mark.parametrize("name", VARIANTS)
-async def test_a_gate_allows_what_the_instruction_leaves_open(fast, name):
-    checks = await gate_checks(fast, name, *edited_solution(name, *VARIANTS[name]))
+async def test_a_gate_allows_what_the_instruction_leaves_open(sandboxes, name):
+    checks = await gate_checks(sandboxes, name, *edited_solution(name, *VARIANTS[name]))
     assert [check for check in checks if not check.value] == []

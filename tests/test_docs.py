@@ -49,7 +49,9 @@ def test_links_lead_somewhere(page):
 def config_defaults(model, prefix=""):
     for name, field in model.model_fields.items():
         kinds = getattr(field.annotation, "__args__", [field.annotation])
-        if tables := [k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)]:
+        if name == "models":
+            yield name, ""
+        elif tables := [k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)]:
             yield from config_defaults(tables[0], f"{prefix}{name}.")
         elif name not in ("device", "threads"):
             unset = field.is_required() or field.default is None

@@ -4,6 +4,7 @@ It may await for ever, block the event loop, block a thread, or catch its own ca
 """
 
 import asyncio
+import ctypes
 import signal
 import threading
 import time
@@ -40,8 +41,6 @@ class _Call:
 
 _current: ContextVar[_Call] = ContextVar("the grader that this code belongs to")
 _calls: set[_Call] = set()
-# Collecting one would run its handlers again.
-_abandoned: list[object] = []
 
 
 async def within(limit: float, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -96,7 +95,8 @@ def _until_abandoned(work: Coroutine[Any, Any, T], call: _Call) -> Generator[Any
             error = yield awaited
         except BaseException as thrown:
             if call.is_abandoned:
-                _abandoned.append(work)
+                # Leaked for good: collecting it, even at exit, would run its handlers again.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(work))
                 raise
             error = thrown
 

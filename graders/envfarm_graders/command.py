@@ -5,7 +5,8 @@ import errno
 import posixpath
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, Field, model_validator
+from pydantic_core import from_json
 
 from envfarm import Attempt, GuestError, Score
 from envfarm.farm.line import parse
@@ -28,19 +29,15 @@ def _as_guest_path(path: str) -> str:
 
 
 _GuestPath = Annotated[str, Field(max_length=1000), AfterValidator(_as_guest_path)]
-_Unit = Annotated[float, Field(ge=0, le=1, strict=True)]
 
 
-class _Named(BaseModel):
-    reward: _Unit
+class _Reward(BaseModel):
+    reward: float = Field(ge=0, le=1, strict=True, allow_inf_nan=False)
 
 
 class _Found(BaseModel):
     lines: list[str]
     more: bool
-
-
-_REWARD: TypeAdapter[float | _Named] = TypeAdapter(_Unit | _Named)
 
 
 class Command(RequiresTests):
@@ -118,13 +115,15 @@ class Command(RequiresTests):
 
 def read_reward(data: bytes) -> float:
     try:
-        reward = _REWARD.validate_json(data.decode("utf-8-sig"))
-    except (ValidationError, UnicodeDecodeError):
+        text = data.decode("utf-8-sig").strip()
+        # As `bc` writes a half, .5 is a number but is not JSON.
+        given = from_json(text) if text.startswith("{") else {"reward": float(text)}
+        return _Reward.model_validate(given).reward
+    except ValueError:
         shown = data[:80].decode(errors="replace")
         raise ValueError(
             f'should hold a number from 0 to 1, or {{"reward": NUMBER}} (got {shown!r})'
         ) from None
-    return reward.reward if isinstance(reward, _Named) else reward
 
 
 def _with_output(reason: str, result: ExecResult) -> str:

@@ -38,7 +38,8 @@ class Diff(Grader):
             for prefix in (f"{WORKSPACE}/", "./"):
                 if path.startswith(prefix):
                     path = "/" + (path.removeprefix(prefix) or "*")
-            if not GitIgnoreSpec.from_lines([path]).patterns or ".." in path.split("/"):
+            parsed = GitIgnoreSpec.from_lines([path]).patterns
+            if not any(rule.include for rule in parsed) or ".." in path.split("/"):
                 raise ValueError(f"{pattern!r} matches no path in the workspace")
             anchored.append(sign + path)
         return anchored

@@ -1,6 +1,9 @@
 """`run_group`: who gets the blame, and what may not change a reward."""
 
 import asyncio
+import math
+import os
+import signal
 
 import pytest
 
@@ -8,20 +11,17 @@ from envfarm import Farm
 from envfarm.controller.decisions import episode_seed
 from envfarm.episode import Group, Status, Stop
 from envfarm.farm import trees
+from envfarm.farm.vm import VM
 from envfarm.files import File
 from envfarm.policy.oracle import OraclePolicy
 from envfarm.policy.scripted import Playback
 from leaks import vmms
 from plugins_for_tests import LosesItsVm
-from support import ADD_CASES, FIXED, Plays, add_task, run_episode, run_group, shell, write
+from support import ADD_CASES, FIXED, Plays, add_task, plugin, run_episode, run_group, shell, write
 
 pytestmark = pytest.mark.vm
 
 FIX = write("calc.py", FIXED)
-
-
-def plugin(name, **keys):
-    return {"type": f"plugins_for_tests:{name}", **keys}
 
 
 class VmmKiller(Plays):
@@ -89,21 +89,28 @@ async def test_a_lost_grading_vm_is_retried_on_the_same_submission(farm, times, 
     assert (group.episodes[0].reward, policy.conversations) == (reward, 1)
 
 
-@pytest.mark.parametrize(
-    ("fault", "words"),
-    [
-        ("raise", "KeyError"),
-        ("nan", "finite"),
-        ("cancel", "Cancelled"),
-        ("float", "not a Score"),
-        ("hang", "no score"),
-    ],
-)
-async def test_a_faulty_grader_makes_an_error_that_names_it(farm, fault, words):
-    task = add_task(ADD_CASES, plugin("Faulty", fault=fault, timeout=1))
-    episode = await run_episode(farm, task, FIX, errors={"retries": 0})
-    assert (episode.status, episode.reward) == (Status.ERROR, None)
-    assert "plugins_for_tests:Faulty" in episode.error and words in episode.error
+async def test_a_grading_vm_that_is_killed_during_the_tests_is_retried(farm, monkeypatch):
+    resume, killed = VM.resume, []
+
+    async def resume_and_kill(vm, **options):
+        if not killed:
+            killed.append(vm.link.machine.pid)
+            asyncio.get_running_loop().call_later(0.2, os.kill, *killed, signal.SIGKILL)
+        return await resume(vm, **options)
+
+    monkeypatch.setattr(VM, "resume", resume_and_kill)
+    slow_fix = write("calc.py", f"import time; time.sleep(3)\n{FIXED}")
+    episode = await run_episode(farm, add_task({"type": "pytest"}), slow_fix)
+    assert (episode.reward, episode.retries) == (1, 1)
+
+
+async def test_the_length_penalty_changes_only_the_training_reward(farm):
+    train = {"length_penalty": {"per_turn": 0.1, "per_tool_call": 0.0, "k": 1.0}}
+    policy = Plays([FIX], [FIX, FIX, FIX])
+    group = await run_group(farm, add_task(), policy, size=2, train=train, group_size=2)
+    assert [episode.reward for episode in group.episodes] == [1, 1]
+    expected = [1 - math.log(1.4), 1 - math.log(1.2)]
+    assert sorted(e.training_reward for e in group.episodes) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("error", [KeyError, asyncio.CancelledError])

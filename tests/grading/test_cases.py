@@ -8,12 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from envfarm import Attempt, InputError
-from envfarm.episode import Episode, Status
+from envfarm import InputError
 from envfarm.farm.link import Link
 from envfarm.grading.loading import graders_of
 from envfarm_graders.cases.comparison import Tolerance, same_output, same_value
-from support import ADD_CASES, BUGGY, FIXED, add_task, add_task_folder, envfarm, farm_on
+from support import ADD_CASES, BUGGY, FIXED, add_task, add_task_folder, envfarm, score
 
 vm = pytest.mark.vm
 
@@ -161,18 +160,6 @@ def test_a_missing_helper_stops_the_run_with_the_file_and_the_key(tmp_path):
     assert "task.toml: graders[0]: helpers: tests/ has no" in " ".join(result.stderr.split())
 
 
-@pytest.fixture(scope="module")
-async def fast(pytestconfig):
-    async with farm_on("process", pytestconfig) as farm:
-        yield farm
-
-
-async def score(farm, grader, submission, **fields):
-    task = add_task(grader, **fields)
-    episode = Episode(id="e", task=task.name, status=Status.FINISHED, submission=submission)
-    return await graders_of(task)[0].grade(Attempt(task, episode, farm))
-
-
 def values(result):
     return [check.value for check in result.checks]
 
@@ -212,8 +199,8 @@ STRAY_THREAD = "import threading, time\nthreading.Thread(target=time.sleep, args
         (forging("b'\\xff'"), 0, "can be read"),
     ],
 )
-async def test_a_function_is_judged_by_its_plain_result(fast, code, value, reason):
-    result = await score(fast, ADD_CASES | {"tolerance": 0.01}, {"calc.py": code})
+async def test_a_function_is_judged_by_its_plain_result(sandboxes, code, value, reason):
+    result = await score(sandboxes, ADD_CASES | {"tolerance": 0.01}, {"calc.py": code})
     assert result.value == value and reason in result.reason
     assert len(result.model_dump_json()) < 2000
 
@@ -227,23 +214,25 @@ async def test_a_function_is_judged_by_its_plain_result(fast, code, value, reaso
         ("None", "at ['rows'], got None, expected [0, 1, 2,"),
     ],
 )
-async def test_a_long_answer_is_shown_from_its_first_wrong_part(fast, rows, reason):
+async def test_a_long_answer_is_shown_from_its_first_wrong_part(sandboxes, rows, reason):
     grader = calls({"args": [f"dict(rows={rows})"], "expect": {"rows": [*range(500)]}})
-    assert reason in (await score(fast, grader, {"calc.py": EVALUATES})).reason
+    assert reason in (await score(sandboxes, grader, {"calc.py": EVALUATES})).reason
 
 
 @vm
-async def test_keywords_and_nulls_reach_the_function(fast):
+async def test_keywords_and_nulls_reach_the_function(sandboxes):
     case = '{"args": [null], "kwargs": {"b": {"k": true}}, "expect": [null, {"k": true}]}'
-    assert (await score(fast, calls(case), {"calc.py": "add = lambda a, b: (a, b)"})).value == 1
+    assert (
+        await score(sandboxes, calls(case), {"calc.py": "add = lambda a, b: (a, b)"})
+    ).value == 1
 
 
 @vm
-async def test_a_cases_tolerance_replaces_the_graders(fast):
+async def test_a_cases_tolerance_replaces_the_graders(sandboxes):
     case = {"args": [0.1, 0.2], "expect": 0.3}
     loose = {"args": [1, 2], "expect": 3.2, "tolerance": {"relative": 0.1}}
     grader = calls(case, case | {"tolerance": 0}, loose, tolerance=1e-9)
-    result = await score(fast, grader, {"calc.py": FIXED})
+    result = await score(sandboxes, grader, {"calc.py": FIXED})
     assert (result.value, values(result)) == (0, [1, 0, 1])
 
 
@@ -266,8 +255,8 @@ async def test_a_cases_tolerance_replaces_the_graders(fast):
         ("add = None", {"raises": "TypeError"}, 0, "add is not callable"),
     ],
 )
-async def test_only_the_call_itself_counts_as_raising(fast, code, keys, value, reason):
-    result = await score(fast, calls({"raises": "ValueError"} | keys), {"calc.py": code})
+async def test_only_the_call_itself_counts_as_raising(sandboxes, code, keys, value, reason):
+    result = await score(sandboxes, calls({"raises": "ValueError"} | keys), {"calc.py": code})
     assert result.value == value and reason in result.reason
 
 
@@ -276,10 +265,10 @@ def expressions(*codes, **keys):
 
 
 @vm
-async def test_partial_credit_is_the_share_of_cases_and_each_has_a_check(fast):
+async def test_partial_credit_is_the_share_of_cases_and_each_has_a_check(sandboxes):
     grader = expressions("1", "2", "1", "1", partial=True)
     grader["cases"][1]["name"] = "two"
-    result = await score(fast, grader, {"calc.py": EVALUATES})
+    result = await score(sandboxes, grader, {"calc.py": EVALUATES})
     assert (result.value, result.reason) == (0.75, "3 of 4 cases passed; two: got 2, expected 1")
     assert [(check.name, check.value, check.reason) for check in result.checks[:2]] == [
         ("cases[0]", 1, ""),
@@ -289,25 +278,25 @@ async def test_partial_credit_is_the_share_of_cases_and_each_has_a_check(fast):
 
 @vm
 @pytest.mark.parametrize("fatal", ["os._exit(0)", "'x' * 3_000_000"])
-async def test_partial_credit_goes_on_after_two_breakdowns_and_not_three(fast, fatal):
+async def test_partial_credit_goes_on_after_two_breakdowns_and_not_three(sandboxes, fatal):
     grader = expressions(*["1", fatal] * 3, "1", partial=True)
-    result = await score(fast, grader, {"calc.py": EVALUATES})
+    result = await score(sandboxes, grader, {"calc.py": EVALUATES})
     assert values(result) == [1, 0, 1, 0, 1, 0, 0] and result.checks[-1].reason == "not run"
 
 
 @vm
-async def test_thousands_of_failures_make_a_small_score(fast):
-    result = await score(fast, expressions(*["'x' * 400"] * 3000), {"calc.py": EVALUATES})
+async def test_thousands_of_failures_make_a_small_score(sandboxes):
+    result = await score(sandboxes, expressions(*["'x' * 400"] * 3000), {"calc.py": EVALUATES})
     assert len(result.checks) == 3000 and len(result.model_dump_json()) < 200_000
 
 
 @vm
 @pytest.mark.parametrize(("partial", "tried"), [(False, 1), (True, 3)])
 @pytest.mark.parametrize("kind", [calls, runs])
-async def test_a_hang_costs_a_few_timeouts_however_many_cases(fast, kind, partial, tried):
+async def test_a_hang_costs_a_few_timeouts_however_many_cases(sandboxes, kind, partial, tried):
     grader = kind(*[{"expect": ""}] * 50, partial=partial, timeout=0.3)
     hangs = {"calc.py": "import time\ntime.sleep(999)", "run.sh": "sleep 999"}
-    result = await score(fast, grader, hangs)
+    result = await score(sandboxes, grader, hangs)
     assert (result.value, result.timed_out) == (0, True)
     reasons = [check.reason for check in result.checks]
     assert reasons == ["timed out after 0.3 s"] * tried + ["not run"] * (50 - tried)
@@ -338,23 +327,25 @@ COUNT = "".join(f"{number}\n" for number in range(1, 501))
         ("echo 1; rm -r /workspace", runs(*[{"expect": "1"}] * 2), 0, "cases[1]"),
     ],
 )
-async def test_a_program_is_judged_by_its_output_and_exit_code(fast, script, grader, value, reason):
-    result = await score(fast, grader, {"run.sh": script})
+async def test_a_program_is_judged_by_its_output_and_exit_code(
+    sandboxes, script, grader, value, reason
+):
+    result = await score(sandboxes, grader, {"run.sh": script})
     assert result.value == value and reason in result.reason
 
 
 @vm
 @pytest.mark.parametrize(("partial", "expected"), [(False, [1, 0, 0]), (True, [1, 0, 1])])
-async def test_a_program_runs_past_a_failure_only_for_partial_credit(fast, partial, expected):
+async def test_a_program_runs_past_a_failure_only_for_partial_credit(sandboxes, partial, expected):
     grader = runs(*({"args": [word], "expect": "a"} for word in "aba"), partial=partial)
-    result = await score(fast, grader, {"run.sh": "echo $1"})
+    result = await score(sandboxes, grader, {"run.sh": "echo $1"})
     assert (result.value, values(result)) == (2 / 3 * partial, expected)
 
 
 @vm
-async def test_a_flood_of_output_ends_the_grading(fast):
+async def test_a_flood_of_output_ends_the_grading(sandboxes):
     grader = runs(*[{"expect": "1 2"}] * 500, partial=True, whitespace="trailing", tolerance=0.1)
-    result = await score(fast, grader, {"run.sh": "yes 1 | head -c 3000000"})
+    result = await score(sandboxes, grader, {"run.sh": "yes 1 | head -c 3000000"})
     assert result.value == 0 and "over 8 MiB" in result.checks[3].reason
     assert result.checks[6].reason == "not run"
 

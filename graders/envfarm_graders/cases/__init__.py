@@ -3,7 +3,6 @@
 Expected answers never enter a VM, so no trick inside one can pass a case without its answer.
 """
 
-from envfarm_graders.cases.comparison import same_value
 from envfarm_graders.cases.grader import Cases
 
-__all__ = ["Cases", "same_value"]
+__all__ = ["Cases"]
