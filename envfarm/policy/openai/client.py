@@ -10,9 +10,6 @@ from envfarm.policy.openai.dialect import Request, concede, concession_for
 from envfarm.policy.openai.endpoint import Endpoint, Rejected
 from envfarm.policy.openai.wire import ChatResponse
 
-# With no `max_tokens`, a reply that was stopped short of this many ran into the context's end.
-_LEAST_SERVER_LIMIT = 1000
-
 
 class OpenAIChat:
     def __init__(self, argument: str, config: ModelConfig) -> None:
@@ -46,7 +43,7 @@ class OpenAIChat:
         if schema is not None and self._config.send_schema:
             strict = {"name": "reply", "strict": True, "schema": dict(schema)}
             request["response_format"] = {"type": "json_schema", "json_schema": strict}
-        return self._completion(await self.send(request))
+        return self._completion(await self.send(request), logprobs)
 
     async def send(self, request: Request) -> ChatResponse:
         """Sends any chat request, in the form that this model takes. `None` leaves a key out."""
@@ -64,21 +61,23 @@ class OpenAIChat:
                 self._concessions |= concessions
                 return response
 
-    def _completion(self, response: ChatResponse) -> Completion:
+    def _completion(self, response: ChatResponse, logprobs: bool) -> Completion:
         choice, redact = response.choices[0], self._endpoint.address.redact
         if choice.message.refusal or choice.finish_reason == "content_filter":
             cause = " ".join(redact(choice.message.refusal)[:200].split()) or "content filter"
             raise PromptRefused(f"it declined to answer: {cause}")
         if choice.finish_reason == "length":
-            raise self._unfinished(response.completion_tokens)
+            raise self._unfinished(response)
         tokens = [
             Token(at.token, {c.token: c.logprob for c in [*(at.top_logprobs or ()), at]})
-            for at in (choice.logprobs.content if choice.logprobs else ())
+            for at in (choice.logprobs.content if logprobs and choice.logprobs else ())
         ]
         return Completion(redact(choice.message.content), tokens)
 
-    def _unfinished(self, tokens: int) -> ModelError:
-        if 0 < tokens < (self._config.max_tokens or _LEAST_SERVER_LIMIT):
+    def _unfinished(self, response: ChatResponse) -> ModelError:
+        """If no limit of ours stopped it, the longer of the prompt and the reply is to blame."""
+        tokens = response.completion_tokens
+        if 0 < tokens < (self._config.max_tokens or response.prompt_tokens):
             return PromptTooLong(f"its context was full after {tokens} tokens of reply")
         return ModelError("its reply was cut off; raise max_tokens")
 

@@ -86,6 +86,8 @@ class Complaint:
 
     @property
     def too_long(self) -> bool:
+        if self.status == 429:  # OpenAI, for one that alone is over a minute's tokens.
+            return self.message.startswith("Request too large")
         said = _TOO_LONG.search(f"{self.code} {self.message}")
         return self.status == 413 or (self.status in (400, 422) and said is not None)
 
@@ -95,7 +97,7 @@ class Complaint:
 
     @property
     def may_pass(self) -> bool:
-        if self.filtered or self.code == "insufficient_quota":
+        if self.too_long or self.filtered or self.code == "insufficient_quota":
             return False
         return self.status in (200, 408, 409, 429) or self.status >= 500
 

@@ -39,14 +39,16 @@ def shares(needs: Sequence[int], room: int) -> list[int]:
 
 def fit(pieces: Sequence[Piece], room: int) -> list[str]:
     """Each piece as it is shown: whole, without its middle, or empty. All fit in `room` bytes."""
-    kept: Sequence[int] = range(len(pieces))
-    if size(pieces, room + 1) > room:
-        by_claim = sorted(kept, key=lambda i: (not pieces[i].favoured, len(pieces[i].text)))
-        kept = by_claim[: room // _LEAST_SHARE]
-    wholes = [_whole(pieces[index], room) for index in kept]
+    if size(pieces, room + 1) <= room:
+        return [_whole(piece, room).decode() for piece in pieces]
+    by_size = sorted(range(len(pieces)), key=lambda index: len(pieces[index].text))
+    kept = set(sorted(by_size, key=lambda i: not pieces[i].favoured)[: room // _LEAST_SHARE])
     shown = [""] * len(pieces)
-    for index, whole, share in zip(kept, wholes, shares([*map(len, wholes)], room), strict=True):
+    for served, index in enumerate(filter(kept.__contains__, by_size)):
+        share = room // (len(kept) - served)
+        whole = _whole(pieces[index], share)
         shown[index] = whole.decode() if len(whole) <= share else _ends(whole, share)
+        room -= len(shown[index].encode())
     return shown
 
 

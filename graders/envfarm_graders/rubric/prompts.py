@@ -1,6 +1,5 @@
-"""The two questions that a judge is asked. What varies least comes first, for prefix caches."""
+"""The two questions that a judge is asked. They come after the data, to have the last word."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -26,7 +25,14 @@ You judge the work of a coding agent. Decide which of two attempts at one task d
 criteria. Each has a weight, and one with a negative weight describes something to avoid. The \
 order of the attempts and their length mean nothing."""
 
-_REASON = "Give each reason first, in one or two short sentences."
+# In words, as a small model copies an example's placeholders.
+_VERDICTS_SHAPE = """\
+Reply with only a JSON object whose keys are {keys}. Each value is an object with "reason", one \
+or two short sentences on what the attempt did, and then "holds", which is true or false."""
+
+_COMPARISON_SHAPE = """\
+Reply with only a JSON object that has "reason", one or two short sentences on how the attempts \
+differ, and then "better", which is "first", "second" or "neither"."""
 
 
 @dataclass(frozen=True)
@@ -41,22 +47,20 @@ def verdict_prompt(
 ) -> Prompt:
     keys = verdict_keys(len(criteria))
     listed = "".join(f"{key}: {c.text}\n" for key, c in zip(keys, criteria, strict=True))
-    entry = '{"reason": "...", "holds": true or false}'
-    shape = ", ".join(f"{json.dumps(key)}: {entry}" for key in keys)
-    return _prompt(_VERDICTS, listed, f"{{{shape}}}", instruction, {"The attempt": evidence}, room)
+    question = f"{listed}\n{_VERDICTS_SHAPE.format(keys=', '.join(keys))}"
+    return _prompt(_VERDICTS, question, instruction, {"The attempt": evidence}, room)
 
 
 def comparison_prompt(
     criteria: Sequence[Criterion], instruction: str, first: Evidence, second: Evidence, room: int
 ) -> Prompt:
     listed = "".join(f"(weight {c.weight:g}) {c.text}\n" for c in criteria if c.weight)
-    shape = '{"reason": "...", "better": "first" or "second" or "neither"}'
     attempts = {"The first attempt": first, "The second attempt": second}
-    return _prompt(_COMPARISON, listed, shape, instruction, attempts, room)
+    return _prompt(_COMPARISON, f"{listed}\n{_COMPARISON_SHAPE}", instruction, attempts, room)
 
 
 def _prompt(
-    job: str, criteria: str, shape: str, instruction: str, attempts: dict[str, Evidence], room: int
+    job: str, question: str, instruction: str, attempts: dict[str, Evidence], room: int
 ) -> Prompt:
     task = [Piece("# The agent's instruction", instruction)]
     needs = [size(task, room + 1), *(each.size(room + 1) for each in attempts.values())]
@@ -65,7 +69,8 @@ def _prompt(
     quoted = fit(task, for_task)[0] + "".join(
         f"\n# {title}\n{each.text}" for title, each in zip(attempts, shown, strict=True)
     )
-    system = f"{job}\n\n{_READING}\n\n# Criteria\n{criteria}"
-    request = f"{quoted}\n# Your reply\n{_REASON} Reply with only this JSON:\n{shape}"
-    messages = [{"role": "system", "content": system}, {"role": "user", "content": request}]
+    messages = [
+        {"role": "system", "content": f"{job}\n\n{_READING}"},
+        {"role": "user", "content": f"{quoted}\n# Criteria\n{question}"},
+    ]
     return Prompt(messages, len(quoted.encode()), cut=any(each.cut for each in shown))
