@@ -37,7 +37,7 @@ FAMILIES = (
     Family("at-most", "Is the first at most the second?", "{0} < {1}", "<", "<=", (">=", "!="),
            ((2, 3, True), (4, 4, True), (7, 4, False))),
     Family("both", "Are both true?", "{0} or {1}", " or ", " and ", (" is ", " > "),
-           ((True, True, True), (True, False, False), (False, False, False))),
+           ((True, True, True), (True, False, False), (False, True, False), (False, False, False))),
     Family("quotient", "Divide, rounding down.", "{0} / {1}", "/", "//", ("%", "-"),
            ((7, 2, 3), (9, 3, 3), (1, 4, 0))),
     Family("last", "Take the last of all.", "({0} + {1})[0]", "[0]", "[-1]", ("[1]", "[-2]"),
