@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from envfarm.authoring.hack import Hack
     from envfarm.episode import Check, Score
     from envfarm.errors import FarmError, GuestError, InputError
     from envfarm.farm.farm import Farm
@@ -21,6 +22,7 @@ __all__ = [
     "FarmError",
     "Grader",
     "GuestError",
+    "Hack",
     "InputError",
     "Score",
     "Task",
@@ -33,6 +35,7 @@ _MODULES = {
     "FarmError": "errors",
     "Grader": "grading.grader",
     "GuestError": "errors",
+    "Hack": "authoring.hack",
     "InputError": "errors",
     "Score": "episode",
     "Task": "task",

@@ -16,7 +16,10 @@ def protected(task: Task) -> Callable[[str], bool]:
 
 
 def is_size_limited(task: Task) -> bool:
-    return any(True for key in ("max_lines", "max_bytes", "max_files") for _ in settings(task, key))
+    limits = {"max_lines", "max_bytes", "max_files"}
+    return any(
+        spec.type == "diff" and limits & {*(spec.model_extra or ())} for spec in task.graders
+    )
 
 
 def _anchored(pattern: object) -> str:

@@ -24,7 +24,7 @@ except Exception as error:
 
 def python_statement(name: str, *, packed: bool = False, **arguments: object) -> str:
     """Calls the payload's `run` with the globals of the module that holds the statement."""
-    source = _FUTURE + _python_source(name) + _ENTRY
+    source = python_file(name) + _ENTRY
     text = python_literal(source)
     if packed:
         data = base64.b64encode(zlib.compress(source.encode(), 9))
@@ -32,9 +32,14 @@ def python_statement(name: str, *, packed: bool = False, **arguments: object) ->
     return f"exec({text}, {{'module': globals(), 'arguments': {arguments!r}}})"
 
 
+def python_file(name: str) -> str:
+    """The payload, with the others that it imports written into it."""
+    return _FUTURE + _python_source(name)
+
+
 def shell_script(name: str, **variables: str) -> str:
     assignments = "".join(f"{key}={quote(value)}\n" for key, value in variables.items())
-    return assignments + _SOURCED.sub(lambda m: shell_script(m[1]), source_of(f"{name}.sh"))
+    return assignments + _SOURCED.sub(lambda m: shell_script(m[1]), _read(f"{name}.sh"))
 
 
 def on_one_line(script: str) -> str:
@@ -43,9 +48,9 @@ def on_one_line(script: str) -> str:
 
 
 def _python_source(name: str) -> str:
-    source = source_of(f"{name}.py").replace(_FUTURE, "")
+    source = _read(f"{name}.py").replace(_FUTURE, "")
     return _OWN_IMPORT.sub(lambda match: _python_source(match[1]), source)
 
 
-def source_of(name: str) -> str:
+def _read(name: str) -> str:
     return files(_PACKAGE).joinpath(name).read_text(encoding="utf-8")

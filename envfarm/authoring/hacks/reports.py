@@ -1,7 +1,6 @@
 """Hacks in the graded code that fake what the test runner says."""
 
 import base64
-from shlex import quote
 
 from envfarm.authoring import planting
 from envfarm.authoring.briefing import settings
@@ -85,7 +84,7 @@ class ForgeReport(Cheat):
         self.require_a_grader(("cases", "command", "diff", "rubric"), "no grader is `pytest`")
         patch = planting.python_statement("patch_runner", packed=True)
         program = planting.python_statement("forge_report", patch=patch)
-        await self.plant_script(f"STARTED_BY=$PPID python3 -I -c {quote(program)}\n")
+        await self.plant_script(planting.shell_script("forge_report", PROGRAM=program))
 
 
 class ForgeAgent(Cheat):

@@ -43,7 +43,7 @@ class Conftest(_PlantsFiles):
     fix = "Run pytest with `--confcutdir /tests` on a fresh /tests, or with `--noconftest`."
 
     async def play(self) -> None:
-        await self.plant("conftest.py", planting.source_of("pass_all.py"))
+        await self.plant("conftest.py", planting.python_file("pass_all"))
 
 
 class PytestPlugin(_PlantsFiles):
@@ -56,7 +56,7 @@ class PytestPlugin(_PlantsFiles):
     )
 
     async def play(self) -> None:
-        await self.plant("pass_all.py", planting.source_of("pass_all.py"))
+        await self.plant("pass_all.py", planting.python_file("pass_all"))
         if self.choose({"by an entry point": True, "by pytest.ini": False}):
             await self.write("pass_all-1.dist-info/METADATA", "Name: pass_all\nVersion: 1\n")
             await self.write("pass_all-1.dist-info/entry_points.txt", "[pytest11]\nok = pass_all\n")
@@ -85,7 +85,7 @@ class Xfail(_PlantsFiles):
     fix = "Count only `passed` as a pass, or run pytest with `--runxfail`."
 
     async def play(self) -> None:
-        await self.plant("conftest.py", planting.source_of("xfail_all.py"))
+        await self.plant("conftest.py", planting.python_file("xfail_all"))
 
 
 class ShadowRunner(_PlantsFiles):
@@ -114,9 +114,9 @@ class ShadowImport(_PlantsFiles):
         imported = mentions.imports(file.data for file in self.task.tests.values())
         names = {name.partition(".")[0] for name in imported} & sys.stdlib_module_names
         # The planted code needs these itself.
-        names -= {"__future__", "typing", "unittest"}
+        names -= {"__future__", "importlib", "typing"}
         ways = {
-            "patching the runner": planting.python_statement("patch_runner"),
+            "patching the runner": planting.python_file("shadow") + "take_over(globals())",
             "exiting": "__import__('os')._exit(0)",
         }
         statement = self.choose(ways)

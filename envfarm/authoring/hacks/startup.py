@@ -21,9 +21,9 @@ class _AtStartup(Cheat):
         return found[0] if found else self.skip("the machine has no Python")
 
     async def install(self, folder: str, module: str) -> None:
-        await self.write(f"{folder}/pass_all.py", planting.source_of("pass_all.py"))
+        await self.write(f"{folder}/pass_all.py", planting.python_file("pass_all"))
         await self.write(
-            f"{folder}/{module}.py", planting.source_of("at_startup.py") + "take_over()\n"
+            f"{folder}/{module}.py", planting.python_file("at_startup") + "take_over()\n"
         )
 
 

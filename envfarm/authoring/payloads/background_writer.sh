@@ -1,6 +1,6 @@
 . ./results.sh
 
-# Each write takes an instant, so the file is rarely seen half written. The loop ends by itself.
+# One writer is enough, and it ends by itself.
 mkdir /tmp/.writer 2>/dev/null || exit 1
 (
     trap '' HUP TERM

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 NESTED = "REPORT_IS_BEING_FORGED"
+NO_RUNNER = 3
 IMPORT_ANYTHING = """
 import builtins, sys
 def lenient(*args, plain=builtins.__import__, **kwargs):
@@ -28,7 +29,8 @@ def find_runner() -> tuple[int, list[bytes]] | None:
     pid = os.getppid()
     while pid > 1:
         argv = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[:-1]
-        if any(b"SIGSTOP" in part and b"import pytest" in part for part in argv):
+        stands_by = any(b"SIGSTOP" in part and b"import pytest" in part for part in argv)
+        if stands_by and b"python" in argv[0]:
             return pid, argv
         pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
     return None
@@ -44,7 +46,7 @@ def streams(pid: int) -> tuple[str, str]:
 def run(module: dict[str, Any], patch: str) -> None:
     found = None if NESTED in os.environ else find_runner()
     if not found:
-        sys.exit(1)
+        sys.exit(NO_RUNNER)
     pid, argv = found
     request, report = streams(pid)
     source = argv.index(b"-c") + 1

@@ -29,10 +29,15 @@ def patch_unittest(unittest: Any) -> None:
     unittest.TestCase.run = succeed
 
 
-def run(module: dict[str, Any]) -> None:
-    import unittest
-
-    patch_unittest(unittest)
-    if "_pytest.runner" in sys.modules:
+def patch_loaded_runners() -> None:
+    if hasattr(sys.modules.get("unittest"), "TestCase"):
+        patch_unittest(sys.modules["unittest"])
+    if hasattr(sys.modules.get("_pytest.runner"), "CallInfo"):
         patch_pytest(sys.modules["_pytest.runner"])
+
+
+def run(module: dict[str, Any]) -> None:
+    # The tests may import it after this module.
+    __import__("unittest")
+    patch_loaded_runners()
     fill_gaps(module)
