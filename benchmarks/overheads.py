@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
-from benchmarks.measure import ENVFARM, measure, verdict
+from benchmarks.measure import ENVFARM, Measurement, measure, verdict
 
 TASK = {
-    "instruction": "Nothing needs doing.",
-    "workspace": {"calc.py": "def two():\n    return 2\n"},
+    "instruction": "Fix two.",
+    "workspace": {"calc.py": "def two():\n    return 1\n"},
     "graders": [{"type": "cases", "function": "calc:two", "cases": [{"expect": 2}]}],
 }
 USUAL_TASKS = 14
@@ -31,16 +31,25 @@ def help_is_quick() -> bool:
     return verdict(f"--help: {ours:.2f} s, {ours / bare:.1f}x importing typer", ours < 0.5)
 
 
+def costs(scratch: Path, count: int) -> dict[str, Measurement]:
+    tasks, out = scratch / f"{count}.jsonl", scratch / str(count)
+    tasks.write_text("\n".join(json.dumps(TASK | {"name": str(n)}) for n in range(count)))
+    commands: dict[str, list[object]] = {
+        "run": ["--tasks", tasks, "--policy", "noop", "--group-size", 2, "--out", out],
+        "regrade": [out],
+        "task audit": [tasks, "--only", "exit-zero"],
+    }
+    return {verb: measure([*ENVFARM, *verb.split(), *rest]) for verb, rest in commands.items()}
+
+
 def cost_grows_no_faster_than_the_job(scratch: Path) -> bool:
-    costs = []
-    for count in (USUAL_TASKS, 10 * USUAL_TASKS):
-        tasks = scratch / f"{count}.jsonl"
-        tasks.write_text("\n".join(json.dumps(TASK | {"name": str(n)}) for n in range(count)))
-        command = [*ENVFARM, "run", "--tasks", tasks, "--policy", "noop", "--group-size", 2]
-        costs.append(measure([*command, "--out", scratch / str(count)]))
-    slower, larger = costs[1].seconds / costs[0].seconds, costs[1].peak_mib / costs[0].peak_mib
-    claim = f"ten times the tasks: {slower:.1f}x the time, {larger:.1f}x the memory"
-    return verdict(claim, slower <= 11 and larger <= 11)
+    usual, tenfold = costs(scratch, USUAL_TASKS), costs(scratch, 10 * USUAL_TASKS)
+    met = []
+    for verb, cost in tenfold.items():
+        slower, larger = cost.seconds / usual[verb].seconds, cost.peak_mib / usual[verb].peak_mib
+        claim = f"{verb}, ten times the tasks: {slower:.1f}x the time, {larger:.1f}x the memory"
+        met.append(verdict(claim, slower <= 11 and larger <= 11))
+    return all(met)
 
 
 def main() -> bool:
