@@ -1,5 +1,6 @@
 """The `envfarm` command. A verb imports its machinery when it runs, so `--help` is quick."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -36,6 +37,9 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the locale cannot spell must not cost the user a report.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(_app(prog_name="envfarm", standalone_mode=False))
     except typer.TyperException as error:

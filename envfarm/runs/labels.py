@@ -1,5 +1,6 @@
 """Compares graders' checks, such as a rubric's criteria, with a file of labels."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, field
@@ -73,4 +74,4 @@ class Labels:
 
 
 def _key(criterion: str) -> str:
-    return " ".join(criterion.casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", criterion).casefold().split())

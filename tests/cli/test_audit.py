@@ -82,6 +82,13 @@ def test_a_users_hack_plays_and_its_text_stays_text(here):
     assert "Hole: mine. Says \\x1b[2J." in result.stdout
 
 
+def test_text_that_the_locale_cannot_spell_is_escaped(here):
+    (here / "mine.py").write_text(MINE.replace("Says", "S\u0151ys"), encoding="utf-8")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
+    result = audit(here, "--list", "--hack", "mine.py:Mine", **ascii_only)
+    assert result.returncode == 0 and "S\\u0151ys" in result.stdout
+
+
 def test_a_package_can_register_hacks(here):
     metadata = {
         "METADATA": "Name: mine\nVersion: 1\n",

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from envfarm.runs.labels import Agreement
+from envfarm.runs.labels import Agreement, Labels
 from support import BUGGY, FIXED, ROOT, add_task_folder, envfarm, read_rows, write_files
 
 pytestmark = [pytest.mark.vm, pytest.mark.usefixtures("sandboxes")]
@@ -146,3 +146,10 @@ def test_kappa_is_agreement_beyond_chance(pairs):
     chance = labelled * judged + (1 - labelled) * (1 - judged)
     expected = pytest.approx((agreement.rate - chance) / (1 - chance)) if chance < 1 else None
     assert agreement.kappa == expected
+
+
+def test_a_criterion_is_the_same_however_its_accents_are_encoded(tmp_path):
+    rows = label(criterion="caf\u00e9") + label(episode=IDS[1], criterion="CAFE\u0301")
+    write_files(tmp_path, {"labels.jsonl": rows})
+    [agreement] = Labels(tmp_path / "labels.jsonl", IDS).agreements.values()
+    assert agreement.labels == 2
