@@ -1,6 +1,9 @@
 """Samples of each stored format, as its version wrote them. Add new ones; never edit these."""
 
 import json
+import shutil
+
+import pytest
 
 from envfarm.config import RunConfig
 from envfarm.episode import Episode
@@ -8,7 +11,7 @@ from envfarm.formats.tasks import load_tasks
 from envfarm.grading.loading import graders_of
 from envfarm.runs.rows import read_episodes
 from envfarm.runs.summary import summarise
-from support import BUGGY, ROOT
+from support import BUGGY, ROOT, envfarm, read_rows
 
 STORED = ROOT / "tests/stored"
 
@@ -39,3 +42,21 @@ def test_a_run_of_format_1_opens():
         )
         assert episode.reward == row.reward and episode.segments[0].routes.layers == 2
         assert all(file.data.startswith(b"def ") for file in episode.submission.values())
+
+
+@pytest.mark.vm
+@pytest.mark.usefixtures("sandboxes")
+def test_a_regraded_run_of_format_1_gets_the_same_checks_again(tmp_path):
+    here = shutil.copytree(STORED, tmp_path / "stored")
+    result = envfarm("regrade", "run-1-regraded", cwd=here)
+    assert result.returncode == 0 and "1 episode regraded: 0 moved" in result.stdout
+    stored, fresh = (
+        [
+            (grade["grader"], check["name"], check["value"])
+            for row in read_rows(here / "run-1-regraded/regrades" / number / "episodes.jsonl")
+            for grade in row["grades"]
+            for check in grade["score"]["checks"]
+        ]
+        for number in ("001", "002")
+    )
+    assert len(stored) == 5 and fresh == stored
