@@ -1,5 +1,6 @@
 """The models that a run's config names. All tasks share one client for each."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import asdict, dataclass
@@ -7,8 +8,10 @@ from typing import Any, Self
 
 from envfarm.config import ModelConfig
 from envfarm.errors import InputError, ModelError
-from envfarm.policy.chat import ChatModel, Completion, Provider
+from envfarm.policy.chat import ChatModel, Completion, PromptTooLong, Provider
 from envfarm.policy.loading import load_model
+
+_log = logging.getLogger(__name__)
 
 
 class Models:
@@ -16,6 +19,7 @@ class Models:
 
     def __init__(self, configs: Mapping[str, ModelConfig]) -> None:
         self._providers = {name: load_model(f"models.{name}", c) for name, c in configs.items()}
+        self._named = {name: _Named(name, provider) for name, provider in self._providers.items()}
         self._stack = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -38,18 +42,19 @@ class Models:
                 f"needs a model named '{name}';"
                 f" pass --set models.{name}.spec=openai:MODEL, or hf:NAME_OR_DIR"
             )
-        return _Named(name, self._providers[name])
+        return self._named[name]
 
     def usage(self) -> dict[str, dict[str, int]]:
         return {name: asdict(provider.usage) for name, provider in self._providers.items()}
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Named:
     """A model whose failures say which one it is, and which its users cannot close."""
 
     _name: str
     _provider: Provider
+    _has_warned: bool = False
 
     async def complete(self, messages: Sequence[Mapping[str, str]], **options: Any) -> Completion:
         # Neither a tokenizer nor a server's JSON parser takes a lone surrogate.
@@ -61,4 +66,17 @@ class _Named:
             return await self._provider.complete(encodable, **options)
         except ModelError as error:
             error.args = (f"model '{self._name}': {error}",)
+            if isinstance(error, PromptTooLong):
+                self._warn_once(error)
             raise
+
+    def _warn_once(self, error: PromptTooLong) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "%s; a rubric cuts an attempt that does not fit, and its penalties then apply."
+                " If honest work is this long, give the model a larger context or lower"
+                " models.%s.max_tokens",
+                error,
+                self._name,
+            )

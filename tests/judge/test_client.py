@@ -64,11 +64,11 @@ async def test_usage_counts_every_try_and_every_token(server, models):
     server.script = [
         failure(500),
         completion("a", tokens=(10, 2)),
-        completion("b", "length", (5, 1)),
+        completion("b", "length", (5, 6)),
     ]
     await ask(models)
     await error_of(models)
-    assert models.usage() == {"judge": {"requests": 3, "prompt_tokens": 15, "completion_tokens": 3}}
+    assert models.usage() == {"judge": {"requests": 3, "prompt_tokens": 15, "completion_tokens": 8}}
 
 
 @pytest.mark.parametrize(
@@ -139,8 +139,9 @@ async def test_a_fault_that_may_pass_is_retried_and_then_is_one_short_line(serve
         (400, {"code": "context_length_exceeded"}, PromptTooLong),
         (400, {"code": 400, "type": "exceed_context_size_error"}, PromptTooLong),
         (400, {"message": "This model's maximum context length is 16384 tokens."}, PromptTooLong),
-        (413, {}, PromptTooLong),
-        (429, {"message": "Request too large for tiny on tokens per min (TPM)"}, PromptTooLong),
+        (413, {"message": "The prompt is too long."}, PromptTooLong),
+        (413, {}, ModelError),
+        (429, {"message": "Request too large for tiny on tokens per min (TPM)"}, ModelError),
         (400, {"code": "content_filter"}, PromptRefused),
         (400, {"code": "invalid_prompt"}, PromptRefused),
     ],
@@ -156,7 +157,7 @@ async def test_a_fault_that_will_not_pass_is_not_retried(server, models, status,
     [
         ({"content": None, "refusal": "I cannot."}, PromptRefused),
         ({"content": "", "finish_reason": "content_filter"}, PromptRefused),
-        ({"content": "{", "finish_reason": "length", "tokens": (9, 49)}, PromptTooLong),
+        ({"content": "{", "finish_reason": "length", "tokens": (9, 49)}, ModelError),
         ({"content": "{", "finish_reason": "length", "tokens": (9, 50)}, ModelError),
     ],
 )
@@ -166,10 +167,29 @@ async def test_a_reply_that_is_not_whole_is_an_error(server, reply, kind):
         assert type(await error_of(models)) is kind
 
 
-@pytest.mark.parametrize(("tokens", "kind"), [((9000, 2000), PromptTooLong), ((9, 99), ModelError)])
-async def test_with_no_limit_the_longer_part_filled_the_context(server, models, tokens, kind):
-    server.script = [completion("{", "length", tokens)]
-    assert type(await error_of(models)) is kind
+@pytest.mark.parametrize(
+    ("tokens", "context", "max_tokens", "kind"),
+    [
+        ((900, 200), 1100, None, PromptTooLong),
+        ((900, 200), 1100, 500, PromptTooLong),
+        ((900, 200), 9000, None, ModelError),
+        ((900, 200), 9000, 500, ModelError),
+        ((900, 200), 1100, 200, ModelError),
+        ((100, 999), 1099, None, ModelError),
+    ],
+)
+async def test_a_reply_that_is_cut_off_blames_only_a_prompt_that_filled_the_context(
+    server, tokens, context, max_tokens, kind
+):
+    def answer(request):
+        added = len(request["messages"][-1]["content"].split()) - 1
+        if tokens[0] + added > context:
+            return failure(400, code="context_length_exceeded")
+        return completion("{", "length", tokens)
+
+    server.answer = answer
+    async with judge_models(max_tokens=max_tokens) as models:
+        assert type(await error_of(models)) is kind
 
 
 async def test_a_dropped_connection_is_retried(server, models):

@@ -1,5 +1,6 @@
 """`openai:MODEL` as a model that graders can ask."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,9 @@ from envfarm.policy.chat import TOP_LOGPROBS, Completion, PromptRefused, PromptT
 from envfarm.policy.openai.dialect import Request, concede, concession_for
 from envfarm.policy.openai.endpoint import Endpoint, Rejected
 from envfarm.policy.openai.wire import ChatResponse
+
+_PROBE_TOKENS = 16
+_MAX_PADDING_TOKENS = 1 << 20
 
 
 class OpenAIChat:
@@ -43,7 +47,10 @@ class OpenAIChat:
         if schema is not None and self._config.send_schema:
             strict = {"name": "reply", "strict": True, "schema": dict(schema)}
             request["response_format"] = {"type": "json_schema", "json_schema": strict}
-        return self._completion(await self.send(request), logprobs)
+        response = await self.send(request)
+        if response.choices[0].finish_reason == "length":
+            raise await self._unfinished(request, response)
+        return self._completion(response, logprobs)
 
     async def send(self, request: Request) -> ChatResponse:
         """Sends any chat request, in the form that this model takes. `None` leaves a key out."""
@@ -66,20 +73,37 @@ class OpenAIChat:
         if choice.message.refusal or choice.finish_reason == "content_filter":
             cause = " ".join(redact(choice.message.refusal)[:200].split()) or "content filter"
             raise PromptRefused(f"it declined to answer: {cause}")
-        if choice.finish_reason == "length":
-            raise self._unfinished(response)
         tokens = [
             Token(at.token, {c.token: c.logprob for c in [*(at.top_logprobs or ()), at]})
             for at in (choice.logprobs.content if logprobs and choice.logprobs else ())
         ]
         return Completion(redact(choice.message.content), tokens)
 
-    def _unfinished(self, response: ChatResponse) -> ModelError:
-        """If no limit of ours stopped it, the longer of the prompt and the reply is to blame."""
+    async def _unfinished(self, request: Request, response: ChatResponse) -> ModelError:
+        """The prompt is to blame only if it took most of a context that is proven full."""
         tokens = response.completion_tokens
-        if 0 < tokens < (self._config.max_tokens or response.prompt_tokens):
+        is_short = tokens < min(response.prompt_tokens, self._config.max_tokens or math.inf)
+        if is_short and await self._overflows(request, tokens):
             return PromptTooLong(f"its context was full after {tokens} tokens of reply")
-        return ModelError("its reply was cut off; raise max_tokens")
+        return ModelError(
+            "its reply was cut off; raise the model's max_tokens, or the server's limit on a reply"
+        )
+
+    async def _overflows(self, request: Request, reply_tokens: int) -> bool:
+        """A full context and a cap on replies both end in `length`.
+
+        Only the first makes the server refuse a prompt that is longer by the size of the reply.
+        """
+        *earlier, last = request["messages"]
+        padding = " x" * min(reply_tokens + _PROBE_TOKENS, _MAX_PADDING_TOKENS)
+        messages = [*earlier, last | {"content": last["content"] + padding}]
+        try:
+            await self.send(request | {"messages": messages, "max_tokens": _PROBE_TOKENS})
+        except PromptTooLong:
+            return True
+        except PromptRefused:
+            pass
+        return False
 
 
 def _answer_to(rejection: Rejected, request: Request) -> str:
@@ -87,6 +111,8 @@ def _answer_to(rejection: Rejected, request: Request) -> str:
     complaint = rejection.complaint
     if complaint.too_long:
         raise PromptTooLong(str(rejection)) from None
+    if limit := complaint.exceeded_limit:
+        raise ModelError(f"{rejection}; raise {limit}, or lower the rubric's max_bytes") from None
     if complaint.filtered:
         raise PromptRefused(str(rejection)) from None
     if concession := concession_for(complaint, request):

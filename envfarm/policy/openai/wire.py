@@ -86,10 +86,16 @@ class Complaint:
 
     @property
     def too_long(self) -> bool:
-        if self.status == 429:  # OpenAI, for one that alone is over a minute's tokens.
-            return self.message.startswith("Request too large")
+        """The server says that the model's context is full."""
         said = _TOO_LONG.search(f"{self.code} {self.message}")
-        return self.status == 413 or (self.status in (400, 422) and said is not None)
+        return self.status in (400, 413, 422) and said is not None
+
+    @property
+    def exceeded_limit(self) -> str | None:
+        """A limit on one request that is the operator's, and not the model's."""
+        if self.status in (413, 429) and self.message.startswith("Request too large"):
+            return "the account's limit on tokens a minute"
+        return "the server's or proxy's limit on a request's size" if self.status == 413 else None
 
     @property
     def filtered(self) -> bool:
@@ -97,7 +103,7 @@ class Complaint:
 
     @property
     def may_pass(self) -> bool:
-        if self.too_long or self.filtered or self.code == "insufficient_quota":
+        if self.exceeded_limit or self.filtered or self.code == "insufficient_quota":
             return False
         return self.status in (200, 408, 409, 429) or self.status >= 500
 

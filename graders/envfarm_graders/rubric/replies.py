@@ -68,18 +68,20 @@ def read_comparison(completion: Completion) -> Verdict:
 
 def _read_object(text: str) -> dict[str, Any]:
     """JSON amid prose is not searched for: it may be the policy's, which the judge only quoted."""
-    text = text.strip()
-    if text.startswith("<think>"):
-        text = text.partition("</think>")[2].strip()
+    # A chat template may write the opening tag. The reasoning or a reason may quote the other.
+    for answer in (text, text.partition("</think>")[2], text.rpartition("</think>")[2]):
+        if isinstance(reply := _parse(answer.strip()), dict):
+            return reply
+    raise ValueError(f"it is not a JSON object: {answer.strip()[:100]!r}")
+
+
+def _parse(text: str) -> object:
     if text.startswith("```") and text.endswith("```"):
         text = text[3:-3].removeprefix("json")
     try:
-        reply = json.loads(text, strict=False)
+        return json.loads(text, strict=False)
     except (ValueError, RecursionError):
-        reply = None
-    if not isinstance(reply, dict):
-        raise ValueError(f"it is not a JSON object: {text[:100]!r}")
-    return reply
+        return None
 
 
 def _read_reason(entry: object) -> str:
