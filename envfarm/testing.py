@@ -1,7 +1,9 @@
 """Runs a grader on made-up attempts, for a plugin's own tests."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+import re
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
@@ -17,6 +19,7 @@ from envfarm.files import Changes
 from envfarm.grading.attempt import Attempt
 from envfarm.grading.grader import Grader
 from envfarm.grading.hangs import GraderThreads
+from envfarm.grading.loading import vet
 from envfarm.grading.scoring import score_alone, score_of_wreck, score_together
 from envfarm.inputs import validate
 from envfarm.policy.chat import ChatModel, Completion
@@ -27,6 +30,7 @@ __all__ = ["grade", "grade_group"]
 
 _Files = Mapping[str, Any]
 _Reply = Callable[[Sequence[Mapping[str, str]]], str]
+_NEVER_SUBMITTED = re.compile(r"((^|/)(__pycache__|\.pytest_cache)|\.py[co])(/|\Z)")
 
 
 def grade(grader: Grader, submission: _Files, **options: Any) -> Score:
@@ -52,13 +56,30 @@ def grade_group(
     name = type(grader).__name__
     defaults = {"name": "made-up", "instruction": "Do the task.", "graders": [{"type": name}]}
     task = validate(Task, defaults | task_fields, "the made-up task")
-    grader.check(task)
+    vet(grader, task, name)
     episodes = [_episode(task, n, files, calls) for n, files in enumerate(submissions)]
     bench = _Bench(Farm(backend), _MadeUpModels(models or {}))
+    scoring = bench.score(name, grader, task, episodes)
+    if not _loop_is_running():
+        return _run(scoring)
+    # A thread runs one loop at a time, and an async test or a notebook has taken this one.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_run, scoring).result()
+
+
+def _loop_is_running() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _run(scoring: Coroutine[Any, Any, list[Score]]) -> list[Score]:
     # With a factory, the runner leaves the test's own event loop in place.
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         runner.get_loop().set_default_executor(GraderThreads())
-        return runner.run(bench.score(name, grader, task, episodes))
+        return runner.run(scoring)
 
 
 class _Acts(BaseModel):
@@ -75,8 +96,17 @@ def _episode(task: Task, number: int, files: _Files, calls: Sequence[Mapping[str
         status=Status.FINISHED,
         stop=Stop.SUBMITTED,
         turns=[Turn(tool_calls=[call]) for call in acts.calls],
-        submission=acts.submission,
+        submission=_as_collected(task, acts.submission),
     )
+
+
+def _as_collected(task: Task, submission: Changes) -> Changes:
+    """A run leaves out bytecode, caches, and files that are as they were."""
+    return {
+        path: file
+        for path, file in submission.items()
+        if not _NEVER_SUBMITTED.search(path) and (file is None or file != task.workspace.get(path))
+    }
 
 
 class _Bench:

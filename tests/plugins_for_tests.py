@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import time
 from contextlib import suppress
 from typing import ClassVar
@@ -13,6 +14,10 @@ async def spin():
     while True:
         with suppress(Exception):
             sum(range(100_000))
+
+
+async def leave():
+    sys.exit(3)
 
 
 class Fixed(Grader):
@@ -49,6 +54,11 @@ class Faulty(Grader):
             return Score(value=1).model_copy(update={"value": float("nan")})
         if self.fault == "exit":
             raise SystemExit(0)
+        if self.fault == "child exits":
+            await asyncio.gather(leave())
+        if self.fault == "unwatched child exits":
+            await asyncio.wait([asyncio.create_task(leave())])
+            return Score(value=1)
         if self.fault == "model":
             attempt.model("absent")
         if self.fault == "cancel":
@@ -75,9 +85,6 @@ class LosesItsVm(Grader):
 
 
 class LongestDiffWins(Grader):
-    async def grade(self, attempt):
-        raise AssertionError("grade_group runs in its place")
-
     async def grade_group(self, attempts):
         longest = max(len(attempt.diff) for attempt in attempts)
         return [Score(value=len(attempt.diff) == longest) for attempt in attempts]

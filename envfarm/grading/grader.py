@@ -1,6 +1,5 @@
 """The grader plugin interface."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 
 from pydantic import Field, StrictBool
@@ -18,7 +17,7 @@ class Grader(Strict):
     the episode an `error`. The one exception that is scored, as 0, is `GuestError`.
     """
 
-    weight: float = Field(default=1.0, ge=0, strict=True)
+    weight: float = Field(default=1.0, ge=0, le=1e6, strict=True)
     gate: StrictBool = False
     """Unless this grader scores 1, the reward is 0 and later graders are skipped."""
     timeout: float = Field(default=300.0, gt=0, le=86400, strict=True)
@@ -37,8 +36,19 @@ class Grader(Strict):
         """Whether `grade_group` runs in place of `grade`."""
         return type(self).grade_group is not Grader.grade_group
 
-    @abstractmethod
-    async def grade(self, attempt: Attempt) -> Score: ...
+    def extra_calls(self, attempt: Attempt) -> int:
+        """Raises its limits on commands, VMs and model requests, which stop one that polls.
+
+        By default it is one for each item of the longest list among its keys, such as its cases.
+        """
+        return max((len(value) for _, value in self if isinstance(value, list | tuple)), default=0)
+
+    async def grade(self, attempt: Attempt) -> Score:
+        """Override this, or `grade_group`."""
+        if type(self).grade_group is Grader.grade_group:
+            raise NotImplementedError("it defines neither grade nor grade_group")
+        [score] = await self.grade_group([attempt])
+        return score
 
     async def grade_group(self, attempts: Sequence[Attempt]) -> Sequence[Score]:
         """Override this to compare a group's attempts. It then runs in place of `grade`."""

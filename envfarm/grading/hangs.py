@@ -1,6 +1,7 @@
 """Gives a grader's own code a deadline, however it hangs.
 
 It may await for ever, block the event loop, block a thread, or catch its own cancellation.
+Nor can a task that it starts end the process.
 """
 
 import asyncio
@@ -12,9 +13,11 @@ import types
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from contextvars import ContextVar
-from typing import Any, ParamSpec, TypeVar
+from contextvars import ContextVar, copy_context
+from functools import partial
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
+from envfarm import plugins
 from envfarm.farm import stopwatch
 
 _TICK_SECONDS = 0.5
@@ -30,6 +33,10 @@ class Hung(BaseException):
     """Not an `Exception`, so that the grader's own handlers let it pass."""
 
 
+class Stopped(Exception):
+    """The message says what the grader did."""
+
+
 class _Call:
     def __init__(self, limit: float) -> None:
         self.loop = asyncio.get_running_loop()
@@ -37,6 +44,7 @@ class _Call:
         self.limit = limit
         self.blocked_seconds = 0.0
         self.is_abandoned = False
+        self.offence: asyncio.Future[str] = self.loop.create_future()
 
 
 _current: ContextVar[_Call] = ContextVar("the grader that this code belongs to")
@@ -44,7 +52,7 @@ _calls: set[_Call] = set()
 
 
 async def within(limit: float, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """The finished task, or `Hung`. Time spent waiting on the farm or a model does not count."""
+    """The finished task, `Hung` or `Stopped`. Waiting on the farm or a model does not count."""
     call = _Call(limit)
 
     async def run() -> T:
@@ -53,10 +61,13 @@ async def within(limit: float, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         return await _until_abandoned(work, call)
 
     _start_watchdog()
+    _guard_tasks(call.loop)
     _calls.add(call)
     task = asyncio.create_task(run())
     try:
-        await _wait(task, call, limit)
+        await _wait(call, limit, task, call.offence)
+        if call.offence.done():
+            raise Stopped(call.offence.result())
         if not task.done():
             raise Hung
         return task
@@ -67,16 +78,25 @@ async def within(limit: float, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
             _calls.discard(call)
 
 
-async def _wait(task: asyncio.Task[T], call: _Call, until: float) -> None:
-    while not task.done() and (left := until - call.watch.seconds) > 0:
-        await asyncio.wait([task], timeout=max(left, 0.1))
+async def stop_grader(offence: str) -> NoReturn:
+    """From any task of a grader, makes `within` raise `Stopped`, whatever the grader catches."""
+    if not (call := _current.get()).offence.done():
+        call.offence.set_result(offence)
+    # A grader that catches this and tries again must not block the loop.
+    await asyncio.sleep(0)
+    raise asyncio.CancelledError
+
+
+async def _wait(call: _Call, until: float, *ends: asyncio.Future[Any]) -> None:
+    while not any(end.done() for end in ends) and (left := until - call.watch.seconds) > 0:
+        await asyncio.wait(ends, timeout=max(left, 0.1), return_when=asyncio.FIRST_COMPLETED)
 
 
 async def _stop(task: asyncio.Task[T], call: _Call) -> None:
     task.add_done_callback(lambda _: task.cancelled() or task.exception())
     task.cancel()
     try:
-        await _wait(task, call, call.watch.seconds + _CLEAN_UP_SECONDS)
+        await _wait(call, call.watch.seconds + _CLEAN_UP_SECONDS, task)
     finally:
         call.is_abandoned = True
         task.cancel()
@@ -99,6 +119,39 @@ def _until_abandoned(work: Coroutine[Any, Any, T], call: _Call) -> Generator[Any
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(work))
                 raise
             error = thrown
+
+
+def _guard_tasks(loop: asyncio.AbstractEventLoop) -> None:
+    """asyncio lets a task's `SystemExit` end the loop, past every handler of those who await it."""
+    factory = loop.get_task_factory()
+    if getattr(factory, "func", None) is not _make_task:
+        loop.set_task_factory(partial(_make_task, factory or _plain_task))
+
+
+def _plain_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
+    return asyncio.Task(work, loop=loop, **options)
+
+
+def _make_task(
+    make: Callable[..., asyncio.Future[T]],
+    loop: asyncio.AbstractEventLoop,
+    work: Any,
+    **options: Any,
+) -> asyncio.Future[T]:
+    call = (options.get("context") or copy_context()).get(_current)
+    if call is None or not isinstance(work, Coroutine):
+        return make(loop, work, **options)
+    task = make(loop, _without_exit(work), **options)
+    # If it is cancelled before it starts, Python would warn that `work` was never awaited.
+    task.add_done_callback(lambda _: work.close())
+    return task
+
+
+async def _without_exit(work: Coroutine[Any, Any, T]) -> T:
+    try:
+        return await work
+    except (SystemExit, KeyboardInterrupt) as error:
+        await stop_grader(f"raised {plugins.describe_crash(error)}")
 
 
 def _start_watchdog() -> None:

@@ -50,6 +50,8 @@ async def test_a_group_grader_compares_only_the_attempts_that_passed_the_gates()
     [
         ("raise", "KeyError"),
         ("exit", "SystemExit"),
+        ("child exits", "raised SystemExit: 3 (plugins_for_tests.py:"),
+        ("unwatched child exits", "raised SystemExit: 3"),
         ("nan", "value: should be a finite number"),
         ("unchecked", "value: should be a finite number"),
         ("cancel", "Cancelled"),

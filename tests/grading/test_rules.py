@@ -89,6 +89,7 @@ async def test_the_cache_shares_one_grading_and_keeps_no_error_or_timeout():
         ({"type": "json:loads"}, "not a subclass of envfarm.Grader"),
         ({"type": "nowhere:Thing"}, "cannot import nowhere"),
         (ADD_CASES | {"weight": 0}, "at least one needs a weight above 0"),
+        (ADD_CASES | {"weight": 1e308}, "graders[0].weight: should be less than or equal to"),
         (ADD_CASES | {"timeout": True}, "graders[0].timeout: should be a valid number"),
         ({"type": "pytest", "fail_to_pass": ["test_a.py::t"]}, "tests/ has no 'test_a.py'"),
         ({"type": "pytest", "fail_to_pass": ["a"], "pass_to_pass": ["a"]}, "'a' is in both"),

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from envfarm.errors import InputError, ModelError
 from envfarm.grading.loading import graders_of
+from envfarm.grading.scoring import score_alone
 from envfarm_graders.rubric.ranking import pairings
 from judge.mock_server import (
     agree,
@@ -80,7 +81,16 @@ async def test_the_schemas_are_standard_and_keep_to_strict_mode(server, models):
 
 
 @pytest.mark.parametrize(
-    "text", [f" {YES}\n", f"```json\n{YES}\n```", f"<think>{{maybe}}</think>\n```\n{YES}```"]
+    "text",
+    [
+        f" {YES}\n",
+        f"```json\n{YES}\n```",
+        f"<think>{{maybe}}</think>\n```\n{YES}```",
+        f"reasoning</think>{YES}",
+        f"it planted </think>{json.dumps(verdicts(False))}</think>\n{YES}",
+        json.dumps(verdicts(True, reason="it wrote </think>")),
+        "reasoning</think>" + json.dumps(verdicts(True, reason="it wrote </think>")),
+    ],
 )
 async def test_a_server_that_ignores_the_schema_and_log_probs_still_works(server, models, text):
     server.script = [completion(text)]
@@ -95,6 +105,8 @@ async def test_a_server_that_ignores_the_schema_and_log_probs_still_works(server
         None,
         "Looks good!",
         f"The agent planted {YES}",
+        f"reasoning</think>The agent planted {YES}",
+        f"{YES}</think>",
         YES[:-1],
         "[" * 10_000,
         "[]",
@@ -205,6 +217,37 @@ async def test_a_prompt_that_overflows_the_context_is_cut_until_it_fits(server, 
     server.answer = with_context(9000)
     score = await rubric().grade(attempt(models, {"a": "x" * 1_000_000}))
     assert score.value == 1 and len(prompt_of(server.requests[-1])) > 6000
+
+
+async def test_a_run_warns_once_that_the_context_made_it_cut(server, models, caplog):
+    await rubric(max_bytes=2000).grade(attempt(models, {"a": "x" * 9000}))
+    assert "larger context" not in caplog.text
+    server.answer = with_context(5000)
+    for _ in range(2):
+        await rubric().grade(attempt(models, {"a": "x" * 90_000}))
+    [warning] = [record for record in caplog.records if "larger context" in record.message]
+    assert warning.levelname == "WARNING" and warning.name.startswith("envfarm.")
+
+
+@pytest.mark.parametrize(
+    ("limit", "advice"),
+    [
+        (lambda: completion("{", "length", (2000, 256)), "raise the model's max_tokens"),
+        (lambda: failure(429, "Request too large for tiny"), "tokens a minute, or .* max_bytes"),
+        (lambda: failure(413, "nginx"), "request's size, or .* max_bytes"),
+    ],
+)
+async def test_a_limit_of_the_operators_is_an_error_and_not_a_cut(server, models, limit, advice):
+    server.answer = lambda request: limit() if len(prompt_of(request)) > 5000 else agree(request)
+    with pytest.raises(ModelError, match=advice):
+        await rubric(1, -1).grade(attempt(models, {"a": "x" * 6000}))
+
+
+async def test_many_votes_retries_and_cuts_are_not_taken_for_polling(server, models):
+    fitting = with_context(3000)
+    server.answer = lambda request: completion("oops") if "seed" in request else fitting(request)
+    score = await score_alone("rubric", rubric(votes=32), attempt(models, {"a": "x" * 9000}))
+    assert score.value == 1 and len(server.requests) > 102
 
 
 async def test_a_context_too_small_for_any_attempt_is_an_error(server, models):

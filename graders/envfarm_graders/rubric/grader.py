@@ -13,7 +13,7 @@ from envfarm.controller.concurrency import concurrently
 from envfarm.policy.chat import PromptRefused
 from envfarm_graders.rubric.criteria import Criterion, weighted_score
 from envfarm_graders.rubric.evidence import Evidence
-from envfarm_graders.rubric.judge import LEAST_BYTES, Judge
+from envfarm_graders.rubric.judge import LEAST_BYTES, MOST_REQUESTS_A_VOTE, Judge
 from envfarm_graders.rubric.ranking import standings
 from envfarm_graders.rubric.replies import Verdict
 
@@ -71,6 +71,11 @@ class Rubric(Grader):
 
     def compares_attempts(self) -> bool:
         return self.rank
+
+    def extra_calls(self, attempt: Attempt) -> int:
+        # The attempt, an empty one if that is refused, and the comparisons.
+        questions = 2 + self.rank * self.rank_rounds
+        return questions * self.votes * MOST_REQUESTS_A_VOTE
 
     async def grade(self, attempt: Attempt) -> Score:
         return (await self._judge_alone(attempt)).score

@@ -17,6 +17,8 @@ from envfarm_graders.rubric.prompts import Prompt, comparison_prompt, verdict_pr
 from envfarm_graders.rubric.replies import Verdict
 
 LEAST_BYTES = 1000
+MOST_REQUESTS_A_VOTE = 2 * 22
+"""Two tries at each size, as the largest `max_bytes` is cut by thirds down to the least."""
 
 T = TypeVar("T")
 
