@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from itertools import chain, islice
 from typing import Annotated, NamedTuple, Self
 
 from pydantic import Field, StrictBool, model_validator
@@ -10,12 +11,16 @@ from pydantic import Field, StrictBool, model_validator
 from envfarm import Check, Grader, Score
 
 PASSED = "passed"
-_MAX_LISTED = 100_000
+# A flood of results must not use up the grader's own time, and so turn a 0 into an `error`.
+MAX_TESTS = 100_000
+TOO_MANY_TESTS = f"over {MAX_TESTS} tests were reported"
+_MAX_CHECKS = 1000
 _NAMED_FAILURES = 10
 _REASON_CHARS = 300
 _MAX_LEVELS = 64
+_SEPARATOR = re.compile("::|/")
 
-_Names = Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=_MAX_LISTED)]
+_Names = Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=MAX_TESTS)]
 
 
 class Result(NamedTuple):
@@ -50,40 +55,48 @@ class RequiresTests(Grader):
         """`veto` says why a run with no lists earns nothing, whatever its results."""
         if self.listed:
             results, veto = _of_listed(self.listed, results), ""
-        checks = [
-            Check(name=name, value=result.outcome == PASSED, reason=str(result))
-            for name, result in results.items()
-        ]
-        failures = [check for check in checks if not check.value]
-        lines = [f"{len(checks) - len(failures)} of {len(checks)} tests passed"]
-        if checks and not failures and not veto:
+        failed = [name for name, result in results.items() if result.outcome != PASSED]
+        checks = _checks(results, failed)
+        lines = [f"{len(results) - len(failed)} of {len(results)} tests passed"]
+        if results and not failed and not veto:
             return Score(value=1, reason=lines[0], checks=checks)
-        lines += [f"{c.name[:_REASON_CHARS]}: {c.reason}" for c in failures[:_NAMED_FAILURES]]
-        value = self._share(checks) if self.partial and checks and not veto else 0
+        lines += [f"{name[:_REASON_CHARS]}: {results[name]}" for name in failed[:_NAMED_FAILURES]]
+        value = self._share(len(results), failed) if self.partial and results and not veto else 0
         reason = "\n".join(filter(None, [*lines, veto, output]))
         return Score(value=value, reason=reason, checks=checks)
 
-    def _share(self, checks: list[Check]) -> float:
+    def _share(self, total: int, failed: list[str]) -> float:
         kept = set(self.pass_to_pass)
-        if not all(check.value for check in checks if check.name in kept):
+        if not kept.isdisjoint(failed):
             return 0
-        values = [check.value for check in checks if check.name not in kept]
-        return sum(values) / len(values)
+        return (total - len(kept) - len(failed)) / (total - len(kept))
+
+
+def _checks(results: Mapping[str, Result], failed: list[str]) -> list[Check]:
+    """In the tests' order. Where there are too many to store, failures have the first claim."""
+    passed = (name for name, result in results.items() if result.outcome == PASSED)
+    stored = set(islice(chain(failed, passed), _MAX_CHECKS))
+    return [
+        Check(name=name[:_REASON_CHARS], value=result.outcome == PASSED, reason=str(result))
+        for name, result in results.items()
+        if name in stored
+    ]
 
 
 def _of_listed(listed: list[str], results: Mapping[str, Result]) -> dict[str, Result]:
     members: dict[str, list[Result]] = defaultdict(list)
     wanted = set(listed)
+    depth = min(1 + max(len(_SEPARATOR.findall(name)) for name in listed), _MAX_LEVELS)
     for test, result in results.items():
-        for name in wanted.intersection(_names_for(test)):
+        for name in wanted.intersection(_names_for(test, depth)):
             members[name].append(result)
     return {name: _worst(members[name]) or _why_missing(name, results) for name in listed}
 
 
-def _names_for(test: str) -> Iterator[str]:
+def _names_for(test: str, depth: int = _MAX_LEVELS) -> Iterator[str]:
     """Each level that holds the test, and then the test. A guest chose it, so depth is bounded."""
     stem, bracket, _ = test.partition("[")
-    for separator, _level in zip(re.finditer("::|/", stem), range(_MAX_LEVELS), strict=False):
+    for separator in islice(_SEPARATOR.finditer(stem), depth):
         yield test[: separator.start()]
     if bracket:
         yield stem

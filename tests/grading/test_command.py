@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 from envfarm_graders.command import read_reward
 from envfarm_graders.junit import read_junit
+from envfarm_graders.pytest import Pytest
+from envfarm_graders.required import Result
 from support import ADD_TEST, BUGGY, FIXED, score
 
 PASSING = '<testsuite><testcase classname="c" name="t"/></testsuite>'
@@ -119,3 +121,44 @@ def test_a_junit_test_can_be_marked_as_not_run():
 def test_hostile_xml_is_refused(document):
     with pytest.raises(ValueError, match="not JUnit XML"):
         read_junit([document])
+
+
+@pytest.mark.parametrize(
+    ("suite", "failed"),
+    [
+        ('<testsuite name="s"><error message="boom"/></testsuite>', {"s": "error: boom"}),
+        ("<failure>boom</failure>", {"testsuites": "failed: boom"}),
+        ('<testsuite name="s" errors="1"/>', {"s": "error: the "}),
+        ('<testsuite errors="0" failures=""><skipped/></testsuite>', {}),
+        ('<testsuite failures="1"><testcase name="f"><flakyFailure/></testcase></testsuite>', {}),
+    ],
+)
+def test_a_suite_can_fail_outside_its_tests(suite, failed):
+    results = read_junit([f"<testsuites>{PASSING}{suite}</testsuites>".encode()])
+    faults = {name: str(result) for name, result in results.items() if result.outcome != "passed"}
+    assert faults.keys() == failed.keys()
+    assert all(faults[name].startswith(start) for name, start in failed.items())
+
+
+@pytest.mark.parametrize(
+    ("element", "count", "message"),
+    [
+        (b"<testcase/>", 50_001, "^over 100000 tests"),
+        (b'<testsuite errors="1"/>', 50_001, "^over 100000 tests"),
+        (b"'", 750_001, "^over 1500000 quotation"),
+        (b"<a/>", 250_000, "^over 500000 XML"),
+    ],
+)
+def test_a_flood_is_refused_before_its_end_is_read(element, count, message):
+    start = b"<s>" + element * count
+    with pytest.raises(ValueError, match=message):
+        read_junit([start + b"</s>", start + b"<<<"])
+
+
+def test_a_score_stores_a_bounded_number_of_checks_and_counts_them_all():
+    results = {f"{n}{'x' * 1000}": Result("passed") for n in range(3999)}
+    grader = Pytest(partial=True)
+    result = grader.score_results(results | {"last": Result("failed")}, "")
+    assert result.value == 3999 / 4000 and result.reason.startswith("3999 of 4000")
+    assert (len(result.checks), result.checks[-1].name) == (1000, "last")
+    assert len(result.model_dump_json()) < 400_000
