@@ -9,10 +9,12 @@ from pydantic import AfterValidator, BaseModel, Field, model_validator
 from pydantic_core import from_json
 
 from envfarm import Attempt, GuestError, Score
+from envfarm.errors import GraderError
 from envfarm.farm.line import parse
 from envfarm.farm.trees import put_tree
 from envfarm.farm.vm import VM, ExecResult, absolute
 from envfarm.task import WORKSPACE, ShellCommand
+from envfarm_graders.broken import NOT_FOUND, missing_program
 from envfarm_graders.junit import read_junit
 from envfarm_graders.required import PASSED, RequiresTests
 
@@ -61,18 +63,24 @@ class Command(RequiresTests):
             await self._clear_results(vm)
             command = f"exec 2>&1; {self.command}"
             result = await vm.exec(command, timeout=self.timeout, max_output=_OUTPUT_BYTES)
-            if result.timed_out:
-                reason = _with_output(f"the command took over {self.timeout:g} s", result)
-                return Score(value=0, reason=reason, timed_out=True)
-            if not (self.junit or self.reward_file):
-                reason = _with_output(f"exit code {result.exit_code}", result)
-                return Score(value=result.exit_code == 0, reason=reason)
-            try:
-                return await self._score_files(await self._read_results(vm), result)
-            except (OSError, ValueError) as error:
-                cause = error.strerror if isinstance(error, OSError) else error
-                problem = f"{self.junit or self.reward_file}: {cause}; exit code {result.exit_code}"
-                return Score(value=0, reason=_with_output(problem, result))
+            score = await self._score(vm, result)
+        if result.exit_code == NOT_FOUND and (name := await missing_program(self.command, attempt)):
+            raise GraderError(f"command: the task's image has no program {name!r}")
+        return score
+
+    async def _score(self, vm: VM, result: ExecResult) -> Score:
+        if result.timed_out:
+            reason = _with_output(f"the command took over {self.timeout:g} s", result)
+            return Score(value=0, reason=reason, timed_out=True)
+        if not (self.junit or self.reward_file):
+            reason = _with_output(f"exit code {result.exit_code}", result)
+            return Score(value=result.exit_code == 0, reason=reason)
+        try:
+            return await self._score_files(await self._read_results(vm), result)
+        except (OSError, ValueError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            problem = f"{self.junit or self.reward_file}: {cause}; exit code {result.exit_code}"
+            return Score(value=0, reason=_with_output(problem, result))
 
     async def _clear_results(self, vm: VM) -> None:
         """The policy may have planted them."""

@@ -3,25 +3,33 @@
 import json
 import re
 import zlib
+from contextlib import suppress
 from fnmatch import fnmatch
 
 from pydantic import BaseModel, field_validator
 
 from envfarm import Attempt, Score, Task
+from envfarm.errors import GraderError
+from envfarm.farm.vm import ExecResult
 from envfarm.task import TESTS, WORKSPACE
-from envfarm_graders.required import PASSED, RequiresTests, Result
+from envfarm_graders.broken import untouched
+from envfarm_graders.layout import SRC, hidden_helpers, own_modules
+from envfarm_graders.required import MAX_TESTS, PASSED, TOO_MANY_TESTS, RequiresTests, Result
 from envfarm_graders.runners import output_tail, standby_command
 
-_TOP_LEVEL = re.compile(r"(\w+)(?:/__init__)?\.py")
 _CONFIG_FILES = {"pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "pyproject.toml"}
 _CONFIG_FILES |= {"tox.ini", "setup.cfg"}
 _MAX_REPORT_BYTES = 32 << 20
+# A result takes six, and its name may hold more. Counting them is far cheaper than parsing.
+_MAX_REPORT_QUOTES = 12 * MAX_TESTS
+_WHOLE_FOLDER = {"", ".", "tests", TESTS}
 
 
 class _Report(BaseModel):
     status: int
     results: dict[str, Result]
     collected_all: bool
+    broken: str
 
 
 class Pytest(RequiresTests):
@@ -39,33 +47,46 @@ class Pytest(RequiresTests):
             ("pass_to_pass", self.pass_to_pass),
         ):
             for name in names:
-                if _path_of(_within_tests(name, known)) not in known:
-                    raise ValueError(
-                        f"{key}: tests/ has no {_path_of(name)!r}; name a test as in"
-                        " test_file.py::test_name"
-                    )
+                _check_name(key, name, known)
         # A config file may name test files in its own way.
         patterns = ("test_*.py", "*_test.py", *_CONFIG_FILES)
         if not self.listed and not any(fnmatch(n, p) for n in _file_names(task) for p in patterns):
             raise ValueError("tests/ has no test_*.py file, so every attempt would score 0")
 
     async def grade(self, attempt: Attempt) -> Score:
-        grader, task = self._with_full_names(attempt.task), attempt.task
-        request = {"modules": _own_modules(task), "listed": grader.listed}
-        is_plain = not _file_names(task) & {"conftest.py", *_CONFIG_FILES}
-        standby = (*standby_command("run_pytest"), WORKSPACE, TESTS, *["plain"] * is_plain)
-        async with attempt.vm(standby=standby) as vm:
-            result = await vm.resume(stdin=json.dumps(request).encode(), timeout=self.timeout)
+        grader = self._with_full_names(attempt.task)
+        result = await grader._run(attempt)
         if result.timed_out:
             reason = f"the tests took over {self.timeout:g} s\n{output_tail(result)}"
             return Score(value=0, reason=reason.strip(), timed_out=True)
         try:
-            text = zlib.decompressobj().decompress(result.stdout, _MAX_REPORT_BYTES)
-            report = _Report.model_validate_json(text)
-        except (zlib.error, ValueError):
-            reason = f"pytest ended early, with exit code {result.exit_code}"
-            return Score(value=0, reason=f"{reason}\n{output_tail(result)}".strip())
+            report = _read_report(result)
+        except ValueError as error:
+            return Score(value=0, reason=f"{error}\n{output_tail(result)}".strip())
+        if report.broken and (fault := await grader._fault_of_the_task(attempt)):
+            raise GraderError(fault)
         return grader.score_results(report.results, output_tail(result), _veto(report))
+
+    async def _run(self, attempt: Attempt) -> ExecResult:
+        task = attempt.task
+        request = {
+            "roots": [WORKSPACE, SRC],
+            "modules": own_modules(task),
+            "helpers": hidden_helpers(task),
+            "listed": self.listed,
+        }
+        is_plain = not _file_names(task) & {"conftest.py", *_CONFIG_FILES}
+        standby = (*standby_command("run_pytest"), WORKSPACE, TESTS, *["plain"] * is_plain)
+        async with attempt.vm(standby=standby) as vm:
+            return await vm.resume(stdin=json.dumps(request).encode(), timeout=self.timeout)
+
+    async def _fault_of_the_task(self, attempt: Attempt) -> str:
+        """Submitted code can forge a report, so the fault must show without it too."""
+        if blank := untouched(attempt):
+            result = await self._run(blank)
+            with suppress(ValueError):
+                return _read_report(result).broken
+        return ""
 
     def _with_full_names(self, task: Task) -> "Pytest":
         if not self.listed:
@@ -74,6 +95,31 @@ class Pytest(RequiresTests):
         lists = {"fail_to_pass": self.fail_to_pass, "pass_to_pass": self.pass_to_pass}
         update = {key: [_within_tests(n, known) for n in names] for key, names in lists.items()}
         return self.model_copy(update=update)
+
+
+def _read_report(result: ExecResult) -> _Report:
+    try:
+        text = zlib.decompressobj().decompress(result.stdout, _MAX_REPORT_BYTES)
+        is_flood = text.count(b'"') > _MAX_REPORT_QUOTES
+        report = None if is_flood else _Report.model_validate_json(text)
+    except (zlib.error, ValueError):
+        raise ValueError(f"pytest ended early, with exit code {result.exit_code}") from None
+    if report is None or len(report.results) > MAX_TESTS:
+        raise ValueError(TOO_MANY_TESTS)
+    return report
+
+
+def _check_name(key: str, name: str, known: set[str]) -> None:
+    if _path_of(_within_tests(name, known)) in known:
+        return
+    if name in _WHOLE_FOLDER:
+        raise ValueError(
+            f"{key}: name files, folders or tests inside tests/, not the folder itself;"
+            " with no lists, every test is required"
+        )
+    raise ValueError(
+        f"{key}: tests/ has no {_path_of(name)!r}; name a test as in test_file.py::test_name"
+    )
 
 
 def _within_tests(name: str, known: set[str]) -> str:
@@ -91,12 +137,6 @@ def _paths_and_folders(task: Task) -> set[str]:
 
 def _file_names(task: Task) -> set[str]:
     return {path.rpartition("/")[2] for path in task.tests}
-
-
-def _own_modules(task: Task) -> list[str]:
-    """The top-level modules and packages that the task's author wrote or expects."""
-    names = (_TOP_LEVEL.fullmatch(path) for path in (*task.workspace, *task.solution))
-    return sorted({name[1] for name in names if name} - {"__init__", "__main__"})
 
 
 def _veto(report: _Report) -> str:

@@ -207,3 +207,24 @@ async def test_a_link_cannot_stand_in_for_a_hidden_file(sandboxes, target, value
     tests = {"test_a.py": test, "expected.txt": "42"}
     files = {"right.txt": "42", "out.txt": File(kind="symlink", data=target.encode())}
     assert (await score(sandboxes, PYTEST, files, tests=tests)).value == value
+
+
+@pytest.mark.parametrize(
+    ("listed", "value"), [(["a", "b"], 0.5), (["a", "b/test_b.py::test"], 0.5), ([], 0)]
+)
+async def test_a_conftest_that_fails_costs_only_its_folder(sandboxes, listed, value):
+    tests = {"a/test_a.py": ADD_TEST, "b/test_b.py": "def test(): pass"}
+    tests["b/conftest.py"] = "from calc import absent"
+    grader = PYTEST | {"partial": True, "fail_to_pass": listed}
+    result = await score(sandboxes, grader, {"calc.py": FIXED}, tests=tests)
+    assert result.value == value and "failed on import: ImportError" in result.reason
+
+
+async def test_a_flood_of_results_scores_0(sandboxes):
+    flood = """def pytest_sessionfinish(session):
+    [recorder] = (p for p in session.config.pluginmanager.get_plugins() if hasattr(p, "listed"))
+    recorder.results.update((str(n), ("passed", "")) for n in range(300_000))
+"""
+    tests = {"conftest.py": flood, "test_calc.py": ADD_TEST}
+    result = await score(sandboxes, PYTEST, {"calc.py": FIXED}, tests=tests)
+    assert result.value == 0 and "over 100000 tests" in result.reason

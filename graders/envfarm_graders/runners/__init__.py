@@ -1,17 +1,24 @@
 """Programs that run inside a grading VM, as standby programs of its snapshot."""
 
+import re
 from functools import cache
 from importlib.resources import files
 
 from envfarm.farm.vm import ExecResult
 
 _TAIL_CHARS = 4000
+_SIBLING = re.compile(rf"^from {re.escape(__name__)}\.(\w+) import [\w, ]+$", re.MULTILINE)
 
 
 @cache
 def standby_command(name: str) -> tuple[str, ...]:
-    source = files(__name__).joinpath(f"{name}.py").read_text(encoding="utf-8")
-    return "env", "PYTHONHASHSEED=0", "python3", "-B", "-c", source
+    return "env", "PYTHONHASHSEED=0", "python3", "-B", "-c", _source(name)
+
+
+def _source(name: str) -> str:
+    """The guest lacks this package, so an import from it is replaced by the module's text."""
+    text = files(__name__).joinpath(f"{name}.py").read_text(encoding="utf-8")
+    return _SIBLING.sub(lambda match: _source(match[1]), text)
 
 
 def output_tail(result: ExecResult) -> str:

@@ -8,110 +8,30 @@ import contextlib
 import gc
 import io
 import json
-import opcode
 import os
 import random
+import re
 import signal
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator
-from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import find_spec
-from types import FrameType
+from collections.abc import Generator, Iterator
+from types import ModuleType
+from typing import Any
 
 import pytest
 
+from envfarm_graders.runners.recorder import Recorder, shortened
+from envfarm_graders.runners.tests_package import TestsPackage
+from envfarm_graders.runners.workspace_imports import WorkspaceImports
+
 OPTIONS = ["-q", "-q", "--tb=short", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
 REHEARSAL = "def test_passes(tmp_path): assert [1] == [1]\ndef test_fails(): assert [1] == [2]\n"
-MESSAGE_CHARS = 300
-# With more messages than this, a report might outgrow a command's output.
-MOST_MESSAGES = 1000
-
-
-class WorkspaceImports:
-    """Makes the workspace importable, behind the installed modules.
-
-    So a planted `sqlite3.py` shadows nothing. The modules that the task itself names are the
-    exception: its `calendar.py` wins over the standard one, even if pytest has loaded that.
-    """
-
-    def __init__(self, workspace: str, own_modules: list[str]) -> None:
-        self.workspace = workspace
-        self.own = set(own_modules)
-        self.libraries = tuple(sys.path)
-        self.clashes = {name for name in own_modules if name in sys.modules or find_spec(name)}
-
-    def install(self) -> None:
-        sys.path.append(self.workspace)
-        sys.meta_path.insert(0, self)
-        if self.clashes:
-            for name in [name for name in sys.modules if name.partition(".")[0] in self.clashes]:
-                del sys.modules[name]
-
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if name in self.clashes:
-            if spec := PathFinder.find_spec(name, [self.workspace]):
-                return spec
-        elif path or name in self.own or not self.is_planted_for_a_library(name):
-            return None
-        raise ModuleNotFoundError(f"No module named {name!r}", name=name)
-
-    def is_planted_for_a_library(self, name: str) -> bool:
-        """Libraries try modules that may be absent, such as `msvcrt`. That must run nothing."""
-        if name in sys.builtin_module_names or not PathFinder.find_spec(name, [self.workspace]):
-            return False
-        if PathFinder.find_spec(name, list(self.libraries)):
-            return False
-        frame: FrameType | None = sys._getframe(2)
-        while frame and frame.f_code.co_filename.startswith("<frozen importlib"):
-            frame = frame.f_back
-        if not (frame and frame.f_code.co_filename.startswith(("<frozen", *self.libraries))):
-            return False
-        return frame.f_code.co_code[frame.f_lasti] == opcode.opmap["IMPORT_NAME"]
-
-
-class Recorder:
-    def __init__(self) -> None:
-        self.results: dict[str, tuple[str, str]] = {}
-        self.collected_all = True
-        self.listed: set[str] = set()
-        self.messages = 0
-
-    def is_required(self, test: str) -> bool:
-        stem = test.partition("[")[0]
-        levels = (stem[:end] for end, char in enumerate(stem) if char in ":/")
-        return not self.listed or not self.listed.isdisjoint((test, stem, *levels))
-
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if not report.passed:
-            self.collected_all = False
-            self.results[report.nodeid] = f"{report.outcome} on import", self.message(report)
-
-    def pytest_itemcollected(self, item: pytest.Item) -> None:
-        if self.is_required(item.nodeid):
-            self.results[item.nodeid] = "not run", ""
-
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        items[:] = [item for item in items if self.is_required(item.nodeid)]
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        outcome = "xfail" if report.skipped and hasattr(report, "wasxfail") else report.outcome
-        is_news = outcome != "passed" or report.when == "call"
-        if is_news and self.results.get(report.nodeid, "?")[0] in ("not run", "passed"):
-            self.results[report.nodeid] = outcome, "" if report.passed else self.message(report)
-
-    def message(self, report: pytest.CollectReport | pytest.TestReport) -> str:
-        self.messages += 1
-        if self.messages > MOST_MESSAGES:
-            return ""
-        if isinstance(report.longrepr, tuple):
-            text = report.longrepr[2]
-        elif crash := getattr(report.longrepr, "reprcrash", None):
-            text = crash.message
-        else:
-            text = report.longreprtext.rpartition("\n")[2].removeprefix("E ")
-        return text.strip()[:MESSAGE_CHARS].encode(errors="replace").decode()
+# Other usage errors, such as a warning filter's unknown class, may come from the workspace.
+BAD_CONFIG = (
+    r"unrecognized arguments: .*|Missing required plugins: .*"
+    r"|^{tests}/[\w.]+\.(?:ini|toml|cfg):.*"
+)
 
 
 class Session:
@@ -122,7 +42,7 @@ class Session:
         # pytest will take over both, and whatever a test prints must stay out of the report.
         self.request, self.report = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
-        self.recorder = Recorder()
+        self.recorder = Recorder(tests)
 
     def stand_by(self) -> list[str]:
         """Returns the paths to collect."""
@@ -131,7 +51,7 @@ class Session:
         os.kill(os.getpid(), signal.SIGSTOP)
         random.seed()
         request = json.loads(self.request.read())
-        self.imports = WorkspaceImports(self.workspace, request["modules"])
+        self.imports = WorkspaceImports(request["roots"], request["modules"], request["helpers"])
         self.recorder.listed = set(request["listed"])
         return self.paths_to_collect()
 
@@ -144,29 +64,74 @@ class Session:
     def slashes(path: str) -> Iterator[int]:
         return (index for index, char in enumerate(path) if char == "/")
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_cmdline_parse(self, args: list[str]) -> None:
+    def open_imports(self) -> None:
+        self.imports.install()
+        sys.meta_path.insert(0, TestsPackage(self.tests, self.workspace))
+
+    # Innermost, as an older pytest's own wrapper hides an error from those outside it.
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_cmdline_parse(self, pluginmanager: Any) -> Generator[None, Any, None]:
         if not self.is_plain:
+            self.guard_plugins(pluginmanager)
+            self.contain_conftests(pluginmanager)
             self.paths = self.stand_by()
+        outcome = yield
+        if outcome.excinfo and not self.is_plain:
+            self.check_config(outcome.excinfo[1])
+
+    def guard_plugins(self, manager: Any) -> None:
+        """A newer pytest applies `pythonpath` first, and would find plugins in the workspace."""
+        load = manager.load_setuptools_entrypoints
+
+        def guarded(*arguments: object, **options: object) -> object:
+            with self.imports.off_the_path():
+                return load(*arguments, **options)
+
+        manager.load_setuptools_entrypoints = guarded
+
+    def contain_conftests(self, manager: Any) -> None:
+        """One that fails costs only its own folder. pytest has no hook for that."""
+        load = manager._importconftest
+
+        def contained(path: object, *arguments: object, **options: object) -> object:
+            try:
+                return load(path, *arguments, **options)
+            except (Exception, pytest.skip.Exception) as error:
+                file = os.path.relpath(str(path), self.tests)
+                self.recorder.lose_folder(file, error)
+                if "/" not in file or file.startswith("../"):
+                    raise
+                return ModuleType("conftest")
+
+        manager._importconftest = contained
+
+    def check_config(self, error: BaseException) -> None:
+        found = re.search(BAD_CONFIG.format(tests=self.tests), str(error))
+        if not (found and isinstance(error, pytest.UsageError)):
+            return
+        # Code of the workspace might have been meant to add the option.
+        files = (getattr(module, "__file__", None) for module in list(sys.modules.values()))
+        if not any(map(self.imports.holds, files)):
+            self.recorder.broken = shortened(f"pytest's config in tests/: {found[0]}")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_load_initial_conftests(self) -> None:
         # Any earlier, and pytest would load plugins that the workspace declares.
         if not self.is_plain:
-            self.imports.install()
+            self.open_imports()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
         if self.is_plain:
             self.paths = self.stand_by()
-            self.imports.install()
+            self.open_imports()
         session.config.args = self.paths
 
     def run(self) -> None:
         folders = ["--rootdir", self.tests, "--confcutdir", self.tests, self.tests]
         status = pytest.main([*OPTIONS, *folders], [self, self.recorder])
-        results, collected_all = self.recorder.results, self.recorder.collected_all
-        report = {"status": int(status), "results": results, "collected_all": collected_all}
+        fields = ("results", "collected_all", "broken")
+        report = {"status": int(status), **{key: getattr(self.recorder, key) for key in fields}}
         self.report.write(zlib.compress(json.dumps(report).encode(), 1))
         self.report.flush()
         sys.stdout.flush()
