@@ -116,6 +116,10 @@ def nested(depth):
     [
         (ADD_CASES | {"command": "x"}, "either `function` or `command`"),
         (ADD_CASES | {"function": "calc.add"}, "should be like module:name"),
+        (ADD_CASES | {"function": "calc.py:add"}, "write 'calc:add' for 'calc.py:add'"),
+        (ADD_CASES | {"function": "src/kit/calc.py:add"}, "write 'kit.calc:add'"),
+        (runs({"args": ["a"], "expect": ""}, command="echo; # c"), "`args` cannot follow ';'"),
+        (runs({"args": ["a"], "expect": ""}, command="if a; then b; fi"), "cannot follow 'fi'"),
         (ADD_CASES | {"whitespace": "any"}, "`whitespace` does not apply to a function"),
         (ADD_CASES | {"tolerance": -1}, "tolerance.absolute: should be greater than or equal"),
         (ADD_CASES | {"tolerance": math.nan}, "tolerance.absolute: should be a finite number"),
@@ -398,3 +402,41 @@ async def test_answers_and_hidden_tests_never_enter_the_vm(farm, monkeypatch, gr
     tests = {"test_a.py": "SECRET", "probe.py": "HELPER"}
     await score(farm, grader | {"helpers": ["probe.py"]}, {}, tests=tests)
     assert b"QUESTION" in sent and b"HELPER" in sent and b"SECRET" not in sent
+
+
+@vm
+@pytest.mark.parametrize(
+    ("command", "args", "expect"),
+    [
+        ("cat <<'EOF'\nit's # a\nEOF\n", [], "it's # a"),
+        ("bash -s <<-EOF # it's\n\techo \\$1 '#'\n\tEOF\n# end", ["b"], "b #"),
+        ("echo a # it's", ["b"], "a b"),
+        ("# it's\necho 'a # ' \"#\" \\# $# a#\n", ["b"], "a #  # # 0 a# b"),
+        ("n=$((1 << 2))\necho $n <<< x", ["b"], "4 b"),
+    ],
+)
+async def test_args_follow_the_commands_last_word(sandboxes, command, args, expect):
+    result = await score(sandboxes, runs({"args": args, "expect": expect}, command=command), {})
+    assert result.value == 1, result.reason
+
+
+@vm
+@pytest.mark.parametrize(
+    "grader",
+    [
+        calls({"args": [2, 3], "expect": 5}, function="kit:add"),
+        calls({"args": [2, 3], "expect": 5}, function="colorsys:add"),
+        runs({"expect": "5"}, command="python3 /tests/probe.py", helpers=["probe.py"]),
+    ],
+)
+async def test_a_src_layout_is_importable(sandboxes, grader):
+    files = {"src/kit/__init__.py": FIXED, "src/colorsys.py": FIXED}
+    tests = {"probe.py": "import kit; print(kit.add(2, 3))"}
+    assert (await score(sandboxes, grader, files, tests=tests)).value == 1
+
+
+@vm
+async def test_src_shadows_only_what_the_task_names(sandboxes):
+    files = {"calc.py": "import colorsys\nfrom bisect import add", "src/colorsys.py": "1 / 0"}
+    result = await score(sandboxes, ADD_CASES, files, workspace={"src/bisect.py": FIXED})
+    assert result.value == 1, result.reason

@@ -21,6 +21,7 @@ from envfarm_graders.cases.verdicts import (
     too_late,
     with_stderr,
 )
+from envfarm_graders.layout import SRC
 
 _MAX_PATH_STEPS = 4
 
@@ -40,6 +41,7 @@ class _Outcome(Strict):
 class Function:
     target: str
     import_path: Sequence[str]
+    own_modules: Sequence[str]
     tolerance: Tolerance | None
     timeout: float
 
@@ -49,6 +51,8 @@ class Function:
             "function": self.target,
             "workspace": WORKSPACE,
             "import_path": self.import_path,
+            "src": SRC,
+            "modules": self.own_modules,
             "calls": [(case.args, case.kwargs) for case in cases],
         }
         result = await vm.resume(stdin=json.dumps(request).encode(), timeout=self.timeout)

@@ -10,6 +10,7 @@ from envfarm.farm.trees import put_tree
 from envfarm.farm.vm import VM
 from envfarm.inputs import suggest
 from envfarm.task import TESTS, WORKSPACE
+from envfarm_graders.cases.arguments import check_takes_args
 from envfarm_graders.cases.case import (
     Case,
     check_call,
@@ -22,10 +23,11 @@ from envfarm_graders.cases.comparison import Tolerance, Whitespace
 from envfarm_graders.cases.functions import Function
 from envfarm_graders.cases.programs import Program
 from envfarm_graders.cases.verdicts import Tally
+from envfarm_graders.layout import SRC, own_modules, src_is_a_package
 from envfarm_graders.runners import standby_command
 
-_FUNCTION = r"[\w.]+:[\w.]+"
-_EXPORT_IMPORT_PATH = f'export PYTHONPATH="{TESTS}:{WORKSPACE}${{PYTHONPATH:+:$PYTHONPATH}}"; '
+_FUNCTION = r"\w+(\.\w+)*:\w+(\.\w+)*"
+_FILE_AND_NAME = r"(?:/workspace/|/tests/|\./)?(?:src/)?([\w/]+?)(?:/__init__)?\.py::?([\w.]+)"
 
 
 class Cases(Grader):
@@ -46,8 +48,8 @@ class Cases(Grader):
     def _has_one_target(self) -> Self:
         if (self.function is None) == (self.command is None):
             raise ValueError("give either `function` or `command`")
-        if self.function is not None and not re.fullmatch(_FUNCTION, self.function):
-            raise ValueError(f"`function` should be like module:name (got {self.function!r})")
+        if self.function is not None:
+            _check_function(self.function)
         if self.command is not None and ("\0" in self.command or not self.command.strip()):
             raise ValueError("`command` should be a shell command")
         if self.function and self.whitespace != "exact":
@@ -59,6 +61,8 @@ class Cases(Grader):
         check_case = check_call if self.function else check_run
         for number, case in enumerate(self.cases):
             check_case(case, f"cases[{number}]")
+        if self.command and any(case.args for case in self.cases):
+            check_takes_args(self.command)
         check_names(self.cases)
         check_sizes(self.cases)
         return self
@@ -77,7 +81,8 @@ class Cases(Grader):
 
     async def _call(self, attempt: Attempt, tally: Tally) -> None:
         import_path = [TESTS, WORKSPACE] if self.helpers else [WORKSPACE]
-        function = Function(str(self.function), import_path, self.tolerance, self.timeout)
+        modules = own_modules(attempt.task)
+        function = Function(str(self.function), import_path, modules, self.tolerance, self.timeout)
         # One pass, unless partial credit is at stake after a case that took the runner down.
         while tally.goes_on:
             async with attempt.vm(tests=False, standby=standby_command("call_function")) as vm:
@@ -87,7 +92,7 @@ class Cases(Grader):
                 tally.add(verdict)
 
     async def _run(self, attempt: Attempt, tally: Tally) -> None:
-        command = (_EXPORT_IMPORT_PATH if self.helpers else "") + str(self.command)
+        command = (_export_import_path(attempt.task) if self.helpers else "") + str(self.command)
         program = Program(command, self.whitespace, self.tolerance, self.timeout)
         async with attempt.vm(tests=False) as vm:
             await self._put_helpers(vm, attempt.task)
@@ -102,3 +107,16 @@ class Cases(Grader):
         except OSError as error:
             # The submission went in first, and may have filled the disk.
             raise GuestError(f"the helpers cannot be written: {error}") from None
+
+
+def _check_function(function: str) -> None:
+    if file := re.fullmatch(_FILE_AND_NAME, function):
+        right = f"{file[1].replace('/', '.')}:{file[2]}"
+        raise ValueError(f"`function` names a module, not a file: write {right!r} for {function!r}")
+    if not re.fullmatch(_FUNCTION, function):
+        raise ValueError(f"`function` should be like module:name (got {function!r})")
+
+
+def _export_import_path(task: Task) -> str:
+    folders = [TESTS, WORKSPACE] if src_is_a_package(task) else [TESTS, WORKSPACE, SRC]
+    return f'export PYTHONPATH="{":".join(folders)}${{PYTHONPATH:+:$PYTHONPATH}}"; '

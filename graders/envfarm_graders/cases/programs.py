@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from rapidfuzz.distance import Prefix
 
 from envfarm.farm.vm import VM, ExecResult
+from envfarm_graders.cases.arguments import split_at_args
 from envfarm_graders.cases.case import Case
 from envfarm_graders.cases.comparison import Tolerance, Whitespace, same_output, tidy
 from envfarm_graders.cases.verdicts import (
@@ -31,8 +32,13 @@ class Program:
     timeout: float
     _compared_bytes: int = 0
 
+    def __post_init__(self) -> None:
+        self._code, self._rest = split_at_args(self.command)
+
     async def run(self, vm: VM, case: Case) -> Verdict:
-        command = f"{self.command.strip()} {shlex.join(map(str, case.args))}"
+        command = self.command
+        if case.args:
+            command = f"{self._code} {shlex.join(map(str, case.args))}{self._rest}"
         try:
             result = await vm.exec(command, stdin=case.stdin.encode(), timeout=self.timeout)
         except OSError as error:

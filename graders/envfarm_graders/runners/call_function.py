@@ -6,8 +6,20 @@ import signal
 import sys
 from collections.abc import Callable
 from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
 
 MESSAGE_CHARS = 2000
+
+
+class OwnModules:
+    """`src/` comes after the installed modules, but the task's own modules in it still win."""
+
+    def __init__(self, names: list[str], folders: list[str]) -> None:
+        self.names, self.folders = set(names), folders
+
+    def find_spec(self, name: str, path: object, target: object = None) -> "ModuleSpec | None":
+        spec = PathFinder.find_spec(name, self.folders) if name in self.names else None
+        return spec if spec and spec.origin else None
 
 
 def load(target: str) -> Callable[..., object]:
@@ -56,6 +68,9 @@ def main() -> None:
     os.dup2(2, 1)
     os.chdir(request["workspace"])
     sys.path[:1] = request["import_path"]
+    sys.path.append(request["src"])
+    own = [*request["modules"], request["function"].partition(":")[0].partition(".")[0]]
+    sys.meta_path.insert(0, OwnModules(own, [*request["import_path"], request["src"]]))
     try:
         function = load(request["function"])
     except BaseException as error:
