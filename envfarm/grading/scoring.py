@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -67,7 +68,7 @@ async def _call(
     async def blaming_the_grader() -> T:
         try:
             allowance = _Allowance(grader, attempts)
-            return await grade([_MeteredAttempt(attempt, allowance) for attempt in attempts])
+            return await grade([_metered(attempt, allowance) for attempt in attempts])
         except (GuestError, FarmError, asyncio.CancelledError, GeneratorExit, hangs.Hung):
             raise
         except ModelError as error:
@@ -122,21 +123,32 @@ class _Allowance:
 
 
 class _MeteredAttempt(Attempt):
-    __slots__ = ("_allowance", "_attempt")
+    __slots__ = ("_allowance",)
 
     def __init__(self, attempt: Attempt, allowance: _Allowance) -> None:
         # Shared, so that all graders use one cached diff.
         self.__dict__ = vars(attempt)
-        self._attempt, self._allowance = attempt, allowance
+        self._allowance = allowance
 
     def model(self, name: str) -> ChatModel:
-        return _MeteredModel(self._attempt.model(name), self._allowance)
+        return _MeteredModel(super().model(name), self._allowance)
 
     @asynccontextmanager
     async def vm(self, **options: Any) -> AsyncIterator[VM]:
         await self._allowance.take("VMs")
-        async with self._attempt.vm(**options) as vm:
+        async with super().vm(**options) as vm:
             yield _MeteredVM(vm, self._allowance)
+
+
+def _metered(attempt: Attempt, allowance: _Allowance) -> Attempt:
+    kind: type = type(attempt)
+    return _metered_kind(kind)(attempt, allowance)
+
+
+@cache
+def _metered_kind(kind: type) -> type[_MeteredAttempt]:
+    """A subclass and not a proxy, so that a grader's altered copy of an attempt acts as altered."""
+    return type(kind.__name__, (_MeteredAttempt, kind), {})
 
 
 class _MeteredModel:

@@ -1,6 +1,7 @@
 """A grader that polls is stopped, and one that has much to do is not."""
 
 import asyncio
+import copy
 from contextlib import asynccontextmanager, suppress
 from itertools import count
 from types import SimpleNamespace
@@ -123,6 +124,20 @@ async def test_a_grader_can_ask_for_more():
             return self.times
 
     assert (await scoring.score_alone("polls", Thorough(), FakeAttempt())).value == 1
+
+
+async def test_a_copy_of_an_attempt_is_its_own_and_shares_the_limits():
+    other = FakeLink(0)
+
+    class Copies(Polls):
+        async def grade(self, attempt):
+            twin = copy.copy(attempt)
+            twin.link = other
+            return await super().grade(twin)
+
+    with pytest.raises(GraderError, match="1000 commands"):
+        await scoring.score_alone("copies", Copies(), attempt := FakeAttempt())
+    assert (attempt.link.commands, other.commands) == (0, 1000)
 
 
 async def test_a_slow_submission_cannot_run_cases_out_of_its_limits():
