@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from envfarm.files import Changes
+from envfarm.files import Submission
 
 
 class _Value(BaseModel):
@@ -124,7 +124,7 @@ class Episode(_Value):
     stop: Stop | None = None
     turns: list[Turn] = Field(default_factory=list)
     segments: list[Segment] = Field(default_factory=list, repr=False)
-    submission: Changes = Field(default_factory=dict, repr=False)
+    submission: Submission = Field(default_factory=Submission, repr=False)
     forfeit: str | None = None
     """Why the policy left nothing that could be graded. The reward is then 0."""
     grades: list[Grade] = Field(default_factory=list)

@@ -1,7 +1,6 @@
 """Runs a grader on made-up attempts, for a plugin's own tests."""
 
 import asyncio
-import re
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -21,6 +20,7 @@ from envfarm.grading.grader import Grader
 from envfarm.grading.hangs import GraderThreads
 from envfarm.grading.loading import vet
 from envfarm.grading.scoring import score_alone, score_of_wreck, score_together
+from envfarm.guest.trees import is_bytecode
 from envfarm.inputs import validate
 from envfarm.policy.chat import ChatModel, Completion
 from envfarm.policy.models import Models
@@ -30,7 +30,6 @@ __all__ = ["grade", "grade_group"]
 
 _Files = Mapping[str, Any]
 _Reply = Callable[[Sequence[Mapping[str, str]]], str]
-_NEVER_SUBMITTED = re.compile(r"((^|/)(__pycache__|\.pytest_cache)|\.py[co])(/|\Z)")
 
 
 def grade(grader: Grader, submission: _Files, **options: Any) -> Score:
@@ -105,7 +104,8 @@ def _as_collected(task: Task, submission: Changes) -> Changes:
     return {
         path: file
         for path, file in submission.items()
-        if not _NEVER_SUBMITTED.search(path) and (file is None or file != task.workspace.get(path))
+        if not any(map(is_bytecode, path.split("/")))
+        and (file is None or file != task.workspace.get(path))
     }
 
 

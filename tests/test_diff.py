@@ -32,7 +32,7 @@ def test_binary_files_modes_and_odd_names_stay_on_their_own_lines():
         "blob": File(data=b"\0\1"),
         "run": File(data=b"x\n", mode=0o755),
         "odd\n+forged": File(),
-        ".git/HEAD": File(data=b"ref\n"),
+        ".git/HEAD": File(data=b"ref: refs/heads/main\n"),
     }
     assert unified_diff({"run": File(data=b"x\n")}, changes).splitlines() == [
         "diff --git a/blob b/blob",

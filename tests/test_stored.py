@@ -10,6 +10,7 @@ from envfarm.episode import Episode
 from envfarm.formats.tasks import load_tasks
 from envfarm.grading.loading import graders_of
 from envfarm.runs.rows import read_episodes
+from envfarm.runs.start import Start
 from envfarm.runs.summary import summarise
 from support import BUGGY, ROOT, envfarm, read_rows
 
@@ -23,6 +24,12 @@ def test_a_task_of_format_1_opens():
         (1, True, True),
         (2, False, False),
     ]
+
+
+def test_the_digests_that_a_run_stores_of_its_task_stay_the_same():
+    [(_, task)] = load_tasks(str(STORED / "task-1"))
+    stored = json.loads((STORED / "start-1.json").read_text())
+    assert Start.of(task).model_dump() == stored
 
 
 def test_a_run_of_format_1_opens():

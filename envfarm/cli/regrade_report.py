@@ -67,7 +67,11 @@ def _agreement(labels: Labels) -> Iterator[str]:
     heading = ("criterion", "compared", "agreement", "kappa", "wrongly met", "missed", "look at")
     yield columns([heading, *map(_agreement_row, labels.agreements.values())])
     for agreement in labels.agreements.values():
-        if unmatched := agreement.labels - agreement.pairs.total():
+        if agreement.ambiguous:
+            count, names = counted(agreement.ambiguous, "label"), sorted(agreement.candidates)
+            advice = f"; name one of {', '.join(names)}" if len(names) > 1 else " of one grader"
+            yield printable(f"{count} of '{agreement.criterion}' fit several checks{advice}"[:400])
+        if unmatched := agreement.labels - agreement.pairs.total() - agreement.ambiguous:
             is_unknown = unmatched == agreement.labels
             advice = suggest(agreement.criterion, labels.names_seen) if is_unknown else ""
             line = (

@@ -14,7 +14,6 @@ from envfarm.controller.progress import Progress, Stage
 from envfarm.episode import Episode, Status
 from envfarm.errors import InputError
 from envfarm.farm.farm import Farm
-from envfarm.files import digest
 from envfarm.grading.attempt import Attempt
 from envfarm.grading.panel import Panel, Scorecard
 from envfarm.grading.score_cache import ScoreCache
@@ -24,6 +23,7 @@ from envfarm.runs.moves import Moves
 from envfarm.runs.reader import StoredEpisode, read_episode
 from envfarm.runs.regrades import RegradeRow, RegradeWriter
 from envfarm.runs.rows import EpisodeRow, Phase, read_episodes
+from envfarm.runs.start import Start
 from envfarm.runs.writer import recording_the_outcome
 from envfarm.task import Task
 
@@ -56,15 +56,15 @@ class Regrade:
     def _regradable(self, rows: list[EpisodeRow]) -> Iterator[tuple[EpisodeRow, Task]]:
         tasks = self._load(self._config.tasks)
         heldout = self._load(self._config.heldout.tasks) if self._config.heldout else tasks
-        digests: dict[int, str] = {}
+        starts: dict[int, Start] = {}
         for row in rows:
             task = (heldout if row.phase is Phase.HELDOUT else tasks).get(row.task)
             if task is None:
                 self.moves.left_out["the task is not among those given"] += 1
                 continue
-            if id(task) not in digests:
-                digests[id(task)] = digest(task.workspace)
-            if cause := _obstacle(read_episode(self._run, row.id), task, digests[id(task)]):
+            if id(task) not in starts:
+                starts[id(task)] = Start.of(task)
+            if cause := _obstacle(read_episode(self._run, row.id), starts[id(task)]):
                 self.moves.left_out[cause] += 1
             else:
                 yield row, task
@@ -115,13 +115,13 @@ class Regrade:
         return [card.graded_episode() for card in cards]
 
 
-def _obstacle(stored: StoredEpisode, task: Task, workspace_digest: str) -> str | None:
+def _obstacle(stored: StoredEpisode, now: Start) -> str | None:
     if stored.episode.stop is None:
         return "the rollout failed, so nothing was submitted"
-    if {stored.carry, task.carry} != {"files"}:
+    if {stored.start.carry, now.carry} != {"files"}:
         return 'only carry = "files" stores all that a grader sees'
-    if stored.workspace_digest not in (None, workspace_digest):
-        return "the task's workspace has changed since the run"
+    if part := stored.start.what_changed(now):
+        return f"the task's {part} has changed since the run"
     return None
 
 

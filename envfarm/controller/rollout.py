@@ -1,6 +1,7 @@
 """One try at an episode: a fresh VM, the agent loop, and what it leaves for the graders."""
 
 import time
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from envfarm.config import Limits
@@ -8,6 +9,7 @@ from envfarm.episode import Episode, Status, Stop
 from envfarm.errors import FarmError, GuestError, PolicyError
 from envfarm.farm.carry import fork_live, save_disk
 from envfarm.farm.farm import Farm
+from envfarm.farm.originals import starts_as_given, with_originals
 from envfarm.farm.snapshot import Snapshot
 from envfarm.farm.trees import collect_changes, watch_workspace
 from envfarm.harness.loop import AgentLoop, blaming_the_engine, opening_prompt
@@ -31,13 +33,17 @@ async def roll_out(
     started = ready = time.monotonic()
     try:
         async with farm.restore(snapshot := await farm.snapshot(task)) as vm:
-            await watch_workspace(vm)
+            files_found = await watch_workspace(vm)
             ready = time.monotonic()
             with blaming_the_engine():
                 loop = AgentLoop(policy.converse(opening_prompt(task, limits, seed)), vm, limits)
             await loop.run()
             outcome, carried = await _outcome(loop, task)
-    # Faults that the policy caused are dealt with inside, so these came before it acted.
+        # Only now that the first VM is gone, so that the two cannot deadlock.
+        if (submission := outcome.get("submission")) and not starts_as_given(task, files_found):
+            async with farm.restore(replace(snapshot, egress=())) as clean:
+                outcome["submission"] = await with_originals(clean, task.workspace, submission)
+    # Faults that the policy caused are dealt with inside, so these are from VMs it had not touched.
     except (FarmError, PolicyError, GuestError, OSError) as error:
         outcome = {"status": Status.ERROR, "error": str(error)}
     model = loop.model_seconds if loop else 0.0
@@ -62,7 +68,9 @@ async def _outcome(loop: AgentLoop, task: Task) -> tuple[dict[str, Any], Snapsho
         # Collecting the changes ends every process.
         if task.carry == "live":
             carried = await fork_live(loop.vm)
-        result: dict[str, Any] = {"submission": await collect_changes(loop.vm)}
+        # Bytecode is in no diff, yet Python would run it in place of a protected file.
+        submission = await collect_changes(loop.vm, drop_bytecode=task.carry == "disk")
+        result: dict[str, Any] = {"submission": submission}
         if task.carry == "disk":
             carried = await save_disk(loop.vm, task)
     except GuestError as error:

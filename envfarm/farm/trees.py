@@ -1,14 +1,15 @@
 """Moves file trees into a VM, and the workspace's changes out of one."""
 
 import errno
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
 from envfarm.farm.line import parse
 from envfarm.farm.vm import CHUNK_BYTES, VM
-from envfarm.files import Changes, File, RelativePath, Tree
+from envfarm.files import Changes, File, RelativePath, Submission, Tree
+from envfarm.guest.protocol import Reply
 from envfarm.guest.trees import Entry
 from envfarm.task import WORKSPACE
 
@@ -26,6 +27,20 @@ class _Changed(BaseModel):
             RelativePath, _Kind, Annotated[int, Field(ge=0, le=0o777)], Annotated[int, Field(ge=0)]
         ]
     ]
+
+
+class _Marked(BaseModel):
+    files: int
+
+
+class Reported(NamedTuple):
+    """A path as the guest found it. The data of a `large` file must be read apart."""
+
+    path: str
+    kind: _Kind
+    mode: int
+    size: int
+    data: bytes
 
 
 async def put_workspace(vm: VM, tree: Tree) -> None:
@@ -46,6 +61,13 @@ async def put_tree(vm: VM, root: str, tree: Mapping[str, File | None], age: floa
     await vm.link.call("put", bytes(payload), root=root, entries=entries, age=age)
 
 
+async def date_in_order(vm: VM, paths: Sequence[str]) -> None:
+    """Makes each of these workspace files newer than the one before, for tools such as make."""
+    if len(paths) > 1:
+        entries = [(path, "touched", 0, 0) for path in paths]
+        await vm.link.call("put", seconds=_SCAN_SECONDS, root=WORKSPACE, entries=entries, age=0)
+
+
 def _pieces(tree: Mapping[str, File | None]) -> Iterator[tuple[Entry, bytes]]:
     # Deletions go first: a deleted path may lie under one that has become a file.
     for path, file in sorted(tree.items(), key=lambda item: (item[1] is not None, item[0])):
@@ -57,34 +79,58 @@ def _pieces(tree: Mapping[str, File | None]) -> Iterator[tuple[Entry, bytes]]:
             yield (path, "more" if offset else file.kind, file.mode, len(data)), data
 
 
-async def watch_workspace(vm: VM) -> None:
-    if not (vm.origin and vm.origin.is_watched):
-        await vm.link.call("mark", seconds=_SCAN_SECONDS, root=WORKSPACE)
+async def watch_workspace(vm: VM) -> int:
+    """Returns how many files and links it holds, bytecode aside."""
+    keep = bool(vm.origin and vm.origin.is_watched)
+    header, _ = await vm.link.call("mark", seconds=_SCAN_SECONDS, root=WORKSPACE, keep=keep)
+    return parse(_Marked, header).files
 
 
-async def collect_changes(vm: VM) -> Changes:
-    """What changed since `watch_workspace`. Raises `OSError` past the limits."""
+async def collect_changes(vm: VM, *, drop_bytecode: bool = False) -> Submission:
+    """What changed since `watch_workspace`. Raises `OSError` past the limits.
+
+    Bytecode is never among it. `drop_bytecode` also removes new `__pycache__` folders from the VM.
+    """
     # A process that is still writing would make the result depend on timing.
     await vm.link.call("kill_all")
-    header, payload = await vm.link.call(
-        "changes", seconds=_SCAN_SECONDS, root=WORKSPACE, limit=MAX_CHANGED_FILES
+    reply = await vm.link.call(
+        "changes",
+        seconds=_SCAN_SECONDS,
+        root=WORKSPACE,
+        limit=MAX_CHANGED_FILES,
+        drop_bytecode=drop_bytecode,
     )
-    entries = parse(_Changed, header).entries
+    entries = list(_reported(reply))
     if len(entries) > MAX_CHANGED_FILES:
         raise OSError(errno.EFBIG, f"more than {MAX_CHANGED_FILES} files changed")
     # Set-up may have changed a file, so only those written after the restore are known.
     original: Tree = vm.origin.workspace if vm.origin else {}
     changes: Changes = {}
-    offset, room = 0, MAX_CHANGED_BYTES - len(payload)
-    for path, kind, mode, size in entries:
-        data, offset = payload[offset : offset + size], offset + size
+    room = MAX_CHANGED_BYTES - len(reply[1])
+    for path, kind, mode, _, data in entries:
         if kind == "large":
             kind, data = "file", await _read_within(vm, path, room)
             room -= len(data)
         file = None if kind == "deleted" else File(data=data, kind=kind, mode=mode)
         if file is None or file != original.get(path):
             changes[path] = file
-    return dict(sorted(changes.items()))
+    order = (entry.path for entry in entries if entry.kind in ("file", "large"))
+    return Submission(dict(sorted(changes.items())), order=order)
+
+
+async def look_up(vm: VM, paths: Sequence[str]) -> list[Reported]:
+    """Those of these workspace paths that exist. No link is followed."""
+    reply = await vm.link.call(
+        "changes", seconds=_SCAN_SECONDS, root=WORKSPACE, limit=len(paths), paths=paths
+    )
+    return list(_reported(reply))
+
+
+def _reported(reply: Reply) -> Iterator[Reported]:
+    (header, payload), end = reply, 0
+    for path, kind, mode, size in parse(_Changed, header).entries:
+        start, end = end, end + (0 if kind == "large" else size)
+        yield Reported(path, kind, mode, size, payload[start:end])
 
 
 async def _read_within(vm: VM, path: str, room: int) -> bytes:

@@ -1,6 +1,6 @@
 """What a grader is given: a rollout, machines that hold its work, and the run's models."""
 
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -12,8 +12,9 @@ from envfarm.errors import GuestError, InputError, ModelError, StartError
 from envfarm.farm.farm import Farm
 from envfarm.farm.snapshot import Snapshot
 from envfarm.farm.stopwatch import waiting_on_farm
-from envfarm.farm.trees import put_tree
+from envfarm.farm.trees import date_in_order, put_tree
 from envfarm.farm.vm import VM, start_standby
+from envfarm.files import File, Submission
 from envfarm.grading.links import without_links_to_tests
 from envfarm.policy.chat import ChatModel, Completion
 from envfarm.policy.models import Models
@@ -68,12 +69,14 @@ class Attempt:
             yield vm
 
     async def _prepare_clone(self, vm: VM, tests: bool) -> None:
-        submission = self.episode.submission
+        submission = Submission.of(self.episode.submission)
+        changes: Mapping[str, File | None] = submission
         if tests and self.task.tests:
             await put_tree(vm, TESTS, self.task.tests)
-            submission = without_links_to_tests(submission)
+            changes = without_links_to_tests(submission)
         with _blaming_the_policy("the submitted files cannot be written"):
-            await put_tree(vm, WORKSPACE, submission)
+            await put_tree(vm, WORKSPACE, changes)
+            await date_in_order(vm, submission.order)
 
     async def _prepare_carried(self, vm: VM, tests: bool, standby: Sequence[str]) -> None:
         with _blaming_the_policy("the machine cannot be made ready"):

@@ -2,16 +2,17 @@
 
 import os
 import posixpath
+from collections.abc import Mapping
 from itertools import dropwhile
 
-from envfarm.files import Changes
+from envfarm.files import Changes, File
 from envfarm.task import TESTS, WORKSPACE
 
 # /proc and /dev have links of their own, which lead anywhere.
 _FORBIDDEN_ROOTS = {"", TESTS.strip("/"), "proc", "dev"}
 
 
-def without_links_to_tests(changes: Changes) -> Changes:
+def without_links_to_tests(changes: Mapping[str, File | None]) -> Changes:
     """Such a link is laid down as a deletion."""
     return {
         path: None if file and file.kind == "symlink" and _may_reach(path, file.data) else file

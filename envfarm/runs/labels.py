@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
+from envfarm.episode import Check
 from envfarm.errors import InputError
 from envfarm.inputs import read_jsonl, validate
 from envfarm.runs.regrades import RegradeRow
@@ -28,6 +29,9 @@ class Agreement:
     pairs: Counter[tuple[bool, bool]] = field(default_factory=Counter)
     """By the label, and then the verdict."""
     disagreeing: list[str] = field(default_factory=list)
+    ambiguous: int = 0
+    """Labels that fit several checks, and so were compared with none."""
+    candidates: set[str] = field(default_factory=set)
 
     @property
     def rate(self) -> float | None:
@@ -65,12 +69,28 @@ class Labels:
 
     def compare(self, row: RegradeRow) -> None:
         waiting = self._by_episode.pop(row.id.lower(), {})
-        scores = (grade.score for grade in row.grades if grade.score and waiting)
-        for check in [check for score in scores for check in score.checks]:
-            self.names_seen.add(check.name)
-            if (label := waiting.pop(key := _key(check.name), None)) is not None:
-                self.agreements[key].pairs[label, verdict := check.value > 0.5] += 1
-                self.agreements[key].disagreeing += [row.id] * (label != verdict)
+        checks = _checks_by_key(row) if waiting else {}
+        self.names_seen.update(check.name for found in checks.values() for _, check in found)
+        for key, label in waiting.items():
+            agreement, found = self.agreements[key], checks.get(key, [])
+            if len(found) > 1:
+                agreement.ambiguous += 1
+                agreement.candidates.update(name for name, _ in found)
+            elif found:
+                agreement.pairs[label, verdict := found[0][1].value > 0.5] += 1
+                agreement.disagreeing += [row.id] * (label != verdict)
+
+
+def _checks_by_key(row: RegradeRow) -> dict[str, list[tuple[str, Check]]]:
+    """Each check, with its full name, under both that and its own."""
+    checks: dict[str, list[tuple[str, Check]]] = {}
+    for number, grade in enumerate(row.grades):
+        for check in grade.score.checks if grade.score else ():
+            full_name = f"graders[{number}].{check.name}"
+            # After an error some grades are missing, so their places say nothing.
+            for name in (check.name,) if row.error else (check.name, full_name):
+                checks.setdefault(_key(name), []).append((full_name, check))
+    return checks
 
 
 def _key(criterion: str) -> str:

@@ -9,10 +9,10 @@ from pydantic import BaseModel, Field
 
 from envfarm.episode import Episode
 from envfarm.errors import InputError
-from envfarm.files import Changes
+from envfarm.files import Changes, RelativePath, Submission
 from envfarm.inputs import ModelT, unreadable, validate
 from envfarm.runs import rows
-from envfarm.task import Carry
+from envfarm.runs.start import Start
 
 
 class _Versioned(BaseModel):
@@ -23,21 +23,17 @@ class _Run(BaseModel):
     config: dict[str, Any]
 
 
-class _Start(BaseModel):
-    carry: Carry = "files"
-    workspace_digest: str | None = None
-
-
 class _Submission(BaseModel):
     changes: Changes
+    originals: Changes = Field(default_factory=dict)
+    order: list[RelativePath] = Field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class StoredEpisode:
     episode: Episode
     """With its submission, and without its tokens."""
-    carry: Carry
-    workspace_digest: str | None
+    start: Start
 
 
 def read_config(run: Path) -> dict[str, Any]:
@@ -52,10 +48,10 @@ def read_episode(run: Path, episode_id: str) -> StoredEpisode:
     path = run / rows.TRANSCRIPTS / f"{episode_id}.json"
     transcript = _read_json(path)
     fields = {key: transcript[key] for key in Episode.model_fields if key in transcript}
-    changes = _read(_Submission, run / rows.SUBMISSIONS / f"{episode_id}.json").changes
-    episode = validate(Episode, fields | {"submission": changes, "segments": []}, path)
-    start = validate(_Start, transcript, path)
-    return StoredEpisode(episode, start.carry, start.workspace_digest)
+    stored = _read(_Submission, run / rows.SUBMISSIONS / f"{episode_id}.json")
+    submission = Submission(stored.changes, stored.originals, stored.order)
+    episode = validate(Episode, fields | {"submission": submission, "segments": []}, path)
+    return StoredEpisode(episode, validate(Start, transcript, path))
 
 
 def _read(model: type[ModelT], path: Path) -> ModelT:

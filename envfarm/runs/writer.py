@@ -20,10 +20,10 @@ from envfarm.config import RunConfig
 from envfarm.diff import unified_diff
 from envfarm.episode import Episode, Group
 from envfarm.errors import FarmError, InputError
-from envfarm.files import digest
 from envfarm.inputs import unreadable
 from envfarm.runs import rows
 from envfarm.runs.rows import EpisodeRow, Phase
+from envfarm.runs.start import Start
 from envfarm.task import Task
 
 _FILES = (rows.RUN, rows.EPISODES, rows.METRICS)
@@ -42,7 +42,7 @@ class RunWriter:
         self.path = path
         self.episodes = 0
         self.outcome: Outcome | None = None
-        self._workspaces: dict[int, tuple[Task, str]] = {}
+        self._starts: dict[int, tuple[Task, Start]] = {}
         self._made_folder = not os.path.lexists(path)
         self._run: dict[str, Any] = {
             "format": rows.FORMAT,
@@ -114,7 +114,13 @@ class RunWriter:
 
     def _add_files(self, task: Task, episode: Episode) -> None:
         transcript = episode.model_dump()
-        submission = {"format": rows.FORMAT, "changes": transcript.pop("submission")}
+        changes, originals, order = transcript.pop("submission")
+        submission = {
+            "format": rows.FORMAT,
+            "changes": changes,
+            "originals": originals,
+            "order": order,
+        }
         transcript = {"format": rows.FORMAT, **self._start_of(task), **transcript}
         (self.path / rows.TRANSCRIPTS / f"{episode.id}.json").write_text(to_json(transcript))
         (self.path / rows.SUBMISSIONS / f"{episode.id}.json").write_text(to_json(submission))
@@ -123,10 +129,9 @@ class RunWriter:
 
     def _start_of(self, task: Task) -> dict[str, str]:
         """What a regrade must know of the task. Holding it keeps its `id` from being reused."""
-        if id(task) not in self._workspaces:
-            self._workspaces[id(task)] = task, digest(task.workspace)
-        start = {"instruction": task.instruction, "carry": task.carry}
-        return start | {"workspace_digest": self._workspaces[id(task)][1]}
+        if id(task) not in self._starts:
+            self._starts[id(task)] = task, Start.of(task)
+        return {"instruction": task.instruction, **self._starts[id(task)][1].model_dump()}
 
     def _append(self, name: str, row: Mapping[str, object]) -> None:
         with (self.path / name).open("a") as file:

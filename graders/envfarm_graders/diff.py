@@ -1,7 +1,8 @@
 """The `diff` grader: protected paths and a size limit. It needs no VM."""
 
 import asyncio
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Self
 
@@ -10,7 +11,9 @@ from pydantic import Field, field_validator, model_validator
 
 from envfarm import Attempt, Check, Grader, Score
 from envfarm.diff import changed_files, changed_lines
-from envfarm.files import Changes, Tree
+from envfarm.diff.git_files import is_gits_own
+from envfarm.farm.stopwatch import waiting_on_farm
+from envfarm.files import File, Tree, is_unread
 from envfarm.task import WORKSPACE
 
 _NAMED_PATHS = 10
@@ -38,10 +41,18 @@ class Diff(Grader):
             for prefix in (f"{WORKSPACE}/", "./"):
                 if path.startswith(prefix):
                     path = "/" + (path.removeprefix(prefix) or "*")
-            parsed = GitIgnoreSpec.from_lines([path]).patterns
+            try:
+                parsed = _spec([path]).patterns
+            except (re.error, ValueError) as error:
+                cause = error.msg if isinstance(error, re.error) else "see `man gitignore`"
+                raise ValueError(f"{pattern!r} is not a valid pattern: {cause}") from None
             if not any(rule.include for rule in parsed) or ".." in path.split("/"):
                 raise ValueError(f"{pattern!r} matches no path in the workspace")
             anchored.append(sign + path)
+        if anchored and all(pattern.startswith("!") for pattern in anchored):
+            raise ValueError(
+                f"{patterns[0]!r} only makes an exception; put '*' first to protect all else"
+            )
         return anchored
 
     @model_validator(mode="after")
@@ -52,37 +63,67 @@ class Diff(Grader):
 
     @cached_property
     def _protected(self) -> GitIgnoreSpec:
-        return GitIgnoreSpec.from_lines(self.protected)
+        return _spec(self.protected)
+
+    @cached_property
+    def _protected_in_git(self) -> GitIgnoreSpec:
+        """`*` or `logs/` must not forbid a commit."""
+        return _spec([p for p in self.protected if p.startswith("!") or ".git" in p.split("/")])
 
     async def grade(self, attempt: Attempt) -> Score:
         rules = self._checks(attempt.task.workspace, attempt.episode.submission)
-        checks = await asyncio.to_thread(list, rules)
+        # A submission's limits bound this work. A deadline would let a large one escape its 0.
+        with waiting_on_farm():
+            checks = await asyncio.to_thread(list, rules)
         broken = [check for check in checks if not check.value]
         reason = "; ".join(check.reason for check in broken or checks)
         return Score(value=not broken, reason=reason, checks=checks)
 
-    def _checks(self, original: Tree, changes: Changes) -> Iterator[Check]:
-        files = list(changed_files(original, changes))
+    def _is_protected(self, path: str, new: File | None) -> bool:
+        spec = self._protected_in_git if is_gits_own(path, new) else self._protected
+        path = _on_one_line(path)
+        # A link may stand where a protected folder would.
+        is_link = new is not None and new.kind == "symlink"
+        return spec.match_file(path) or (is_link and spec.match_file(f"{path}/-"))
+
+    def _checks(self, workspace: Tree, changes: Mapping[str, File | None]) -> Iterator[Check]:
+        files = list(changed_files(workspace, changes))
         if self.protected:
-            # A link may stand where a protected folder would.
-            touched = [
-                path
-                for path, _, new in files
-                if self._protected.match_file(path)
-                or (new and new.kind == "symlink" and self._protected.match_file(f"{path}/-"))
-            ]
+            touched = [path for path, _, new in files if self._is_protected(path, new)]
             names = ", ".join(map(ascii, touched[:_NAMED_PATHS]))
             reason = f"changed protected {names}" if touched else "no protected path changed"
             yield Check(name="protected", value=not touched, reason=reason)
-        sides = [(old, new) for path, old, new in files if ".git" not in path.split("/")]
+        sides = [(old, new) for path, old, new in files if not is_gits_own(path, new)]
         if self.max_files is not None:
             yield _within("files", len(sides), self.max_files)
         if self.max_lines is not None:
-            yield _within("lines", sum(changed_lines(*pair) for pair in sides), self.max_lines)
+            yield _lines_within(sides, self.max_lines)
         if self.max_bytes is not None:
             yield _within("bytes", sum(len(new.data) for _, new in sides if new), self.max_bytes)
 
 
-def _within(unit: str, count: int, limit: int) -> Check:
-    reason = f"{unit}: {count}, {'within' if count <= limit else 'over'} the limit of {limit}"
+def _spec(patterns: Sequence[str]) -> GitIgnoreSpec:
+    return GitIgnoreSpec.from_lines(map(_on_one_line, patterns))
+
+
+def _on_one_line(text: str) -> str:
+    """pathspec's expressions stop at a line break, and take a final one for the end of the name."""
+    return text.replace("\n", "\N{SYMBOL FOR NEWLINE}")
+
+
+def _lines_within(sides: Sequence[tuple[File | None, File | None]], limit: int) -> Check:
+    count = 0
+    for old, new in sides:
+        if count > limit:
+            return _within("lines", count, limit, "at least ")
+        if is_unread(old):
+            reason = "lines: the files that were changed or deleted are too large to count"
+            return Check(name="max_lines", value=0, reason=reason)
+        count += changed_lines(old, new)
+    return _within("lines", count, limit)
+
+
+def _within(unit: str, count: int, limit: int, bound: str = "") -> Check:
+    verdict = "within" if count <= limit else "over"
+    reason = f"{unit}: {bound}{count}, {verdict} the limit of {limit}"
     return Check(name=f"max_{unit}", value=count <= limit, reason=reason)

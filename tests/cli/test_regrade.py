@@ -29,6 +29,7 @@ class Four(NoopPolicy):
         return Playback([[fix] if number in (1, 2) else [fix, mess]])
 """
 TIDY = '\n[[graders]]\ntype = "diff"\nprotected = ["*.lock"]\n'
+RECIPE = 'suite = "bookworm"\npackages = ["make"]'
 IDS = [f"eval-00000-00{n}" for n in range(4)]
 
 
@@ -91,6 +92,27 @@ def test_labels_give_each_criterions_agreement(here):
     assert "1 label of 'protectd' had no verdict; did you mean 'protected'?" in lines
 
 
+def test_a_label_that_fits_two_checks_must_name_its_grader(here):
+    append(here / "add/task.toml", TIDY + TIDY.replace("lock", "py"))
+    rows = label(criterion="protected") + label(episode=IDS[1], criterion="graders[2].protected")
+    write_files(here, {"labels.jsonl": rows})
+    output = regrade(here, "--labels", "labels.jsonl").stdout
+    assert "name one of graders[1].protected, graders[2].protected" in output
+    rows = [line.split()[:3] for line in output.splitlines()]
+    assert ["graders[2].protected", "1", "0.00"] in rows
+
+
+def test_what_set_up_made_is_stored_with_the_submission(tmp_path):
+    settings = 'setup = ["seq 9 >>calc.py"]\n[[graders]]\ntype = "diff"\nmax_lines = 10\n'
+    task = add_task_folder(tmp_path / "add", settings)
+    run = ["--policy", "oracle", "--backend", "process", "--out", "run"]
+    assert "mean reward  0.000" in envfarm("run", "--tasks", "add", *run, cwd=tmp_path).stdout
+    assert "\n-9\n" in (tmp_path / f"run/submissions/{IDS[0]}.diff").read_text()
+    for limit, moved in ((10, 0), (11, 1)):
+        write_files(task, {"task.toml": settings.replace("10", str(limit))})
+        assert f"regraded: {moved} moved" in regrade(tmp_path).stdout
+
+
 def test_a_graders_errors_fail_the_regrade_and_a_later_one_recovers_them(here):
     broken = f'\n[[graders]]\ntype = "{ROOT}/tests/plugins_for_tests.py:Faulty"\nfault = "raise"\n'
     settings = (here / "add/task.toml").read_text()
@@ -122,6 +144,11 @@ def label(**fields):
     ("files", "message"),
     [
         ({"add/workspace/new.py": ""}, "the task's workspace has changed"),
+        ({"add/task.toml": 'setup = ["true"]' + TIDY}, "the task's setup or a service has changed"),
+        (
+            {"add/task.toml": 'image = "own.toml"' + TIDY, "add/own.toml": RECIPE},
+            "the task's image has changed",
+        ),
         ({"add/task.toml": 'carry = "disk"' + TIDY}, 'only carry = "files"'),
         ({"add/task.toml": 'carry = "live"' + TIDY}, "process cannot make one"),
         ({"run/run.json": '{"format": 2}'}, "run.json: format: 2 needs a newer envfarm"),

@@ -84,3 +84,18 @@ async def test_each_grader_gets_its_own_fork_and_a_lost_runner_scores_0(farm):
     episode = await run_episode(farm, task, shell(f"{COUNT}; rm /usr/bin/python3"))
     assert [report_of(episode, index) for index in (0, 1)] == ["2", "2"]
     assert (episode.grades[2].score.value, episode.retries) == (0, 0)
+
+
+@pytest.mark.parametrize(("older", "newer"), [("a.out", "b.c"), ("b.c", "a.out")])
+async def test_files_keeps_the_order_of_dates_that_a_build_goes_by(farm, older, newer):
+    task = add_task(reporting(f"test {newer} -nt {older}"))
+    calls = shell(f"echo >{older}; touch -d '1 minute ago' {older}; echo >{newer}")
+    assert (await run_episode(farm, task, calls)).reward == 1
+
+
+async def test_disk_drops_the_policys_bytecode_which_no_diff_shows(farm):
+    check = reporting("test ! -e __pycache__ && test -e lib/__pycache__/kept.pyc")
+    setup = ["mkdir -p lib/__pycache__; touch lib/__pycache__/kept.pyc; sleep 0.1"]
+    task = add_task(check, carry="disk", setup=setup)
+    episode = await run_episode(farm, task, shell("mkdir __pycache__; touch __pycache__/calc.pyc"))
+    assert episode.reward == 1

@@ -102,6 +102,8 @@ async def test_the_cache_shares_one_grading_and_keeps_no_error_or_timeout():
         ({"type": "diff"}, "give `protected`"),
         ({"type": "diff", "protected": ["#a"]}, "'#a' matches no path"),
         ({"type": "diff", "protected": ["../a"]}, "matches no path"),
+        ({"type": "diff", "protected": ["!a.py"]}, "only makes an exception"),
+        ({"type": "diff", "protected": ["[z-a]"]}, "is not a valid pattern"),
         ({"type": "diff", "protected": ["a\\"]}, "protected"),
         (plugin("LongestDiffWins", cache=True), "depends on the group cannot be cached"),
     ],

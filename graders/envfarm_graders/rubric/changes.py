@@ -5,12 +5,13 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 
 from envfarm.diff import MAX_FILE_LINES, MAX_TOTAL_BYTES, changed_files, unified_diff
-from envfarm.files import Changes, File, Tree
+from envfarm.diff.git_files import is_gits_own
+from envfarm.files import File, Tree, is_unread
 
 MAX_LINES = 400_000
 
@@ -26,14 +27,15 @@ class Change:
     complete: bool
 
 
-def changes_of(original: Tree, submission: Changes) -> list[Change]:
+def changes_of(workspace: Tree, submission: Mapping[str, File | None]) -> list[Change]:
     """In order of path. The task's own files, then the smallest, use the limits first."""
-    files = [f for f in changed_files(original, submission) if ".git" not in f[0].split("/")]
+    files = [f for f in changed_files(workspace, submission) if not is_gits_own(f[0], f[2])]
     files.sort(key=lambda file: (file[1] is None, len(_data(file[1]) + _data(file[2]))))
     changes, lines_left, bytes_left = [], MAX_LINES, MAX_TOTAL_BYTES
     for path, old, new in files:
         both = _data(old) + _data(new)
-        if complete := both.count(b"\n") <= lines_left and len(both) <= bytes_left:
+        fits = both.count(b"\n") <= lines_left and len(both) <= bytes_left
+        if complete := fits and not is_unread(old):
             lines_left, bytes_left = lines_left - both.count(b"\n"), bytes_left - len(both)
         text = _diff(path, old, new) if complete else _excerpt(path, new)
         changes.append(Change(path, text, existed=old is not None, complete=complete))

@@ -4,23 +4,24 @@ import difflib
 import io
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from rapidfuzz.distance import Indel
 
-from envfarm.files import Changes, File, Tree
+from envfarm.diff.git_files import is_gits_own
+from envfarm.files import File, Submission, Tree, is_unread
 
 MAX_FILE_LINES = 20_000
 MAX_TOTAL_LINES = 200_000
 MAX_TOTAL_BYTES = 8 << 20
 
 
-def unified_diff(original: Tree, changes: Changes) -> str:
+def unified_diff(workspace: Tree, changes: Mapping[str, File | None]) -> str:
     """A file that is binary, or past the limits, is only named."""
     parts: list[str] = []
     lines_left, bytes_left = MAX_TOTAL_LINES, MAX_TOTAL_BYTES
-    for path, old, new in changed_files(original, changes):
-        if ".git" in path.split("/"):
+    for path, old, new in changed_files(workspace, changes):
+        if is_gits_own(path, new):
             continue
         sides = [side.data for side in (old, new) if side]
         lines, size = [data.count(b"\n") for data in sides], sum(map(len, sides))
@@ -32,12 +33,14 @@ def unified_diff(original: Tree, changes: Changes) -> str:
 
 
 def changed_files(
-    original: Tree, changes: Changes
+    workspace: Tree, changes: Mapping[str, File | None]
 ) -> Iterator[tuple[str, File | None, File | None]]:
     """Each file or link that differs, with what it was and what it is."""
+    originals = Submission.of(changes).originals
     for path, file in sorted(changes.items()):
-        old, new = _unless_directory(original.get(path)), _unless_directory(file)
-        if old != new:
+        old = _unless_directory(originals.get(path, workspace.get(path)))
+        new = _unless_directory(file)
+        if old != new or is_unread(old):
             yield path, old, new
 
 
@@ -60,7 +63,7 @@ def _file_diff(path: str, old: File | None, new: File | None, as_text: bool) -> 
     yield f"diff --git {before} {after}\n{_mode_lines(old, new)}"
     before, after = before if old else "/dev/null", after if new else "/dev/null"
     old_data, new_data = old.data if old else b"", new.data if new else b""
-    if old_data == new_data:
+    if old_data == new_data and not is_unread(old):
         return
     if not as_text:
         yield f"Binary files {before} and {after} differ\n"
