@@ -9,7 +9,7 @@ from pathlib import Path
 from envfarm.errors import InputError
 from envfarm.files import DIRECTORY, File, Tree
 from envfarm.inputs import read_text, read_toml, unreadable, validate
-from envfarm.task import Task, TaskSettings
+from envfarm.task import Task, TaskSettings, is_recipe_path
 
 SETTINGS = "task.toml"
 INSTRUCTION = "instruction.md"
@@ -27,7 +27,11 @@ def is_task_folder(folder: Path) -> bool:
 
 def load_task_folder(folder: Path) -> Task:
     _refuse_near_misses(folder)
+    for part in (SETTINGS, INSTRUCTION, *_TREES):
+        _refuse_a_link_out(folder / part, folder)
     settings = validate(TaskSettings, read_toml(folder / SETTINGS), folder / SETTINGS)
+    if is_recipe_path(settings.image) and _leaves(folder / settings.image, folder):
+        raise InputError(f"{folder / SETTINGS}: image: leads out of the task's folder; copy it in")
     instruction = read_text(folder / INSTRUCTION).strip()
     if not instruction:
         raise InputError(f"{folder / INSTRUCTION}: is empty")
@@ -46,6 +50,17 @@ def _refuse_near_misses(folder: Path) -> None:
             raise InputError(f"{folder / name}: should be named '{meant[0]}'")
 
 
+def _leaves(path: Path, folder: Path) -> bool:
+    return not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
+
+
+def _refuse_a_link_out(path: Path, folder: Path) -> None:
+    """A task from elsewhere must not bring the host's files into a VM, or depend on them."""
+    if path.is_symlink() and _leaves(path, folder):
+        advice = "copy the file in, or make the link in `setup`"
+        raise InputError(f"{path}: is a link that leads out of the task's folder; {advice}")
+
+
 def _read_tree(root: Path) -> Tree:
     if not os.path.lexists(root):
         return {}
@@ -53,6 +68,8 @@ def _read_tree(root: Path) -> Tree:
         # Sizes first, so that an oversized tree is refused before it is read.
         entries, size = [], 0
         for path, status in _walk(root):
+            if stat.S_ISLNK(status.st_mode):
+                _refuse_a_link_out(path, root.parent)
             entries.append((path, status))
             size += status.st_size
             if size > MAX_TREE_BYTES or len(entries) > MAX_TREE_FILES:

@@ -66,12 +66,12 @@ def test_a_recipes_path_starts_at_the_tasks_folder(tmp_path):
 
 def test_links_are_kept_as_links_and_modes_are_normalised(tmp_path):
     workspace = add_task_folder(tmp_path) / "workspace"
-    (workspace / "link").symlink_to("/etc/passwd")
+    (workspace / "link").symlink_to("calc.py")
     (workspace / "empty").mkdir()
     (workspace / "calc.py").chmod(0o700)
     assert tasks_in(tmp_path)[0].workspace == {
         "calc.py": File(data=BUGGY.encode(), mode=0o755),
-        "link": File(data=b"/etc/passwd", kind="symlink", mode=0o777),
+        "link": File(data=b"calc.py", kind="symlink", mode=0o777),
         "empty": DIRECTORY,
     }
 
@@ -99,6 +99,13 @@ def test_links_are_kept_as_links_and_modes_are_normalised(tmp_path):
         (
             lambda f: (f / "workspace").rename(f / "worksapce"),
             "worksapce: should be named 'workspace'",
+        ),
+        (lambda f: (f / "workspace/up").symlink_to("../.."), "workspace/up: is a link that leads"),
+        (lambda f: (f / "workspace/sh").symlink_to("/bin/sh"), "workspace/sh: is a link that"),
+        (lambda f: (f / "tests").symlink_to("../fine/workspace"), "tests: is a link that leads"),
+        (
+            lambda f: (f / "task.toml").write_text('image = "../own.toml"\n' + ADD_TOML),
+            "task.toml: image: leads out of the task's folder",
         ),
         (lambda f: os.mkfifo(f / "workspace/pipe"), "workspace/pipe: not a regular file"),
         (
