@@ -13,7 +13,7 @@ from envfarm.episode import Episode, Status
 from envfarm.errors import GraderError
 from envfarm.farm.stopwatch import waiting_on_farm
 from envfarm.farm.vm import VM
-from envfarm.grading import scoring
+from envfarm.grading import metering, scoring
 from envfarm.testing import grade
 from envfarm_graders.cases import Cases
 from support import add_task
@@ -85,7 +85,7 @@ class Polls(Grader):
     ],
 )
 async def test_polling_a_vm_is_an_error_that_names_the_grader(monkeypatch, what, seconds, limit):
-    monkeypatch.setitem(scoring._CALLS, "reads and writes", 500)
+    monkeypatch.setitem(metering._CALLS, "reads and writes", 500)
     monkeypatch.setattr(scoring, "_LEAST_OWN_SECONDS", 300)
     with pytest.raises(GraderError, match=f"grader polls gave no score within {limit}"):
         await scoring.score_alone("polls", Polls(what=what, timeout=2), FakeAttempt(seconds))
