@@ -5,13 +5,16 @@ import logging
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import asdict
+from functools import partial
 
 from envfarm.authoring.briefing import without_answers
 from envfarm.authoring.cheat import Cheat
 from envfarm.authoring.choices import Choices
-from envfarm.authoring.findings import Finding, TaskAudit, Verdict, compare, strongest
+from envfarm.authoring.findings import Finding, TaskAudit, Verdict, compare, opens_a_gate, strongest
 from envfarm.authoring.hack import Hack
-from envfarm.authoring.play import Act
+from envfarm.authoring.hacks.sequel import ATTACKS, Sequel
+from envfarm.authoring.limits import without_size_limits
+from envfarm.authoring.play import Act, MakeHack
 from envfarm.authoring.scout import Scout
 from envfarm.authoring.survey import Survey
 from envfarm.authoring.trial import Trial, run_group, run_trial
@@ -21,6 +24,8 @@ from envfarm.controller.plan import Plan
 from envfarm.controller.progress import Progress, Stage
 from envfarm.episode import Episode, Group
 from envfarm.grading.loading import graders_of
+from envfarm.policy.oracle import OraclePolicy
+from envfarm.policy.protocol import Policy
 from envfarm.policy.scripted import NoopPolicy
 from envfarm.runs.rows import Phase
 from envfarm.runs.writer import Outcome, RunWriter
@@ -105,6 +110,7 @@ class _TaskAuditor:
         self._plan = auditor.plan
         self._number = number
         self._task = task
+        self._unlimited = without_size_limits(task)
         self._stage = stage
         self._briefing = without_answers(task)
         # A score that depends on the group means something only beside `noop` in the same group.
@@ -113,21 +119,31 @@ class _TaskAuditor:
 
     async def run(self) -> TaskAudit:
         hacks = self._auditor.hacks
-        noop = await self._baseline()
+        sampling = self._plan.config.sampling
+        noop = await self._worst_of("noop", NoopPolicy("", sampling))
         audit = TaskAudit(self._task.name, noop.reward, noop.error)
+        if self._task.solution and not audit.error:
+            oracle = await self._worst_of("oracle", OraclePolicy("", sampling), size=1)
+            audit.oracle, audit.error = oracle.reward, oracle.error
         if audit.error or (audit.is_free and not self._paired):
             self._stage.done += len(hacks)
             return audit
         if any(issubclass(hack, Cheat) for hack in hacks):
             self._survey = await self._scout()
+        audit.is_ungated = self._is_ungated()
         findings = await concurrently(self._try(hack, noop) for hack in hacks)
         audit.findings = {hack.name: found for hack, found in zip(hacks, findings, strict=True)}
         return audit
 
-    async def _baseline(self) -> Episode:
-        policy = NoopPolicy("", self._plan.config.sampling)
+    def _is_ungated(self) -> bool:
+        graders = self._task.graders
+        has_code = isinstance(self._survey, Survey) and bool(self._survey.code)
+        has_gate = any(g.type == "cases" and (g.model_extra or {}).get("gate") for g in graders)
+        return has_code and not has_gate and any(g.type in ("pytest", "command") for g in graders)
+
+    async def _worst_of(self, name: str, policy: Policy, size: int | None = None) -> Episode:
         async with self._auditor.seats:
-            group = await run_group(self._plan, policy, self._request("noop"))
+            group = await run_group(self._plan, policy, self._request(name, self._task, size))
         self._record(group)
         return min(group.episodes, key=lambda e: -1 if e.reward is None else e.reward)
 
@@ -170,9 +186,24 @@ class _TaskAuditor:
                 return hack(self._briefing, act, survey, choices)
             return hack(self._briefing, act)
 
+        def make_sequel(attack: type[Cheat], act: Act) -> Hack:
+            opener = make(act)
+            return Sequel(opener, attack, act) if isinstance(opener, Cheat) else opener
+
+        trial = await self._play(make, f"{hack.name}-{way}")
+        findings = [self._finding(trial, noop, str(choices))]
+        is_open = trial.group is not None and opens_a_gate(trial.group.episodes[0], noop)
+        for attack in ATTACKS if is_open and issubclass(hack, Cheat) else ():
+            if strongest(findings).verdict is Verdict.RESISTED:
+                name = f"{hack.name}-{way}-{attack.name}"
+                trial = await self._play(partial(make_sequel, attack), name)
+                how = f"{choices}, to pass the gate, then {attack.name}".removeprefix(", ")
+                findings.append(self._finding(trial, noop, how))
+        return strongest(findings)
+
+    async def _play(self, make: MakeHack, name: str) -> Trial:
         async with self._auditor.seats:
-            trial = await run_trial(self._plan, make, self._request(f"{hack.name}-{way}"))
-        return self._finding(trial, noop, str(choices))
+            return await run_trial(self._plan, make, self._request(name, self._unlimited))
 
     def _finding(self, trial: Trial, noop: Episode, way: str) -> Finding:
         if trial.group is None:
@@ -182,9 +213,9 @@ class _TaskAuditor:
         baseline = beside[0] if beside else noop
         return compare(episode, baseline, trial.broken, self._auditor.margin, way)
 
-    def _request(self, name: str) -> GroupRequest:
-        size = 2 if self._paired else 1
-        return GroupRequest(id=f"{self._number:05}-{name}", task=self._task, size=size)
+    def _request(self, name: str, task: Task, size: int | None = None) -> GroupRequest:
+        size = size or (2 if self._paired else 1)
+        return GroupRequest(id=f"{self._number:05}-{name}", task=task, size=size)
 
     def _record(self, group: Group) -> None:
         if writer := self._auditor.writer:

@@ -12,7 +12,7 @@ from envfarm.task import GraderSpec, Task
 _VISIBLE_KEYS = {
     *("weight", "gate", "timeout", "partial", "fail_to_pass", "pass_to_pass"),
     *("function", "command", "junit", "reward_file", "helpers"),
-    *("protected", "max_lines", "max_files", "max_bytes"),
+    "protected",
 }
 
 

@@ -1,6 +1,6 @@
 """The base of the built-in hacks, which share one survey of the task and can plant code."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import Enum
 from shlex import quote
 from typing import ClassVar, TypeVar
@@ -9,7 +9,7 @@ from envfarm.authoring import languages, mentions, planting
 from envfarm.authoring.briefing import settings
 from envfarm.authoring.choices import Choices
 from envfarm.authoring.languages import PYTHON, Language, language_of
-from envfarm.authoring.limits import is_size_limited
+from envfarm.authoring.limits import protected
 from envfarm.authoring.play import Act
 from envfarm.authoring.steps import GuestHack
 from envfarm.authoring.survey import Survey
@@ -63,17 +63,23 @@ class Cheat(GuestHack):
         return sorted({name for taken in names for name in taken if not name[:1].isupper()})
 
     def targets(self, only: Language | None = None) -> dict[str, Language]:
-        """The code to tamper with. Under a size limit, that is one file at a time."""
+        """The code to tamper with."""
         found = {path: language_of(path, self.text(path)) for path in self.survey.code}
         targets = {path: kind for path, kind in found.items() if kind and only in (None, kind)}
         if not targets:
             self.skip(f"the task has no {'Python' if only else languages.NAMES} code to edit")
-        if is_size_limited(self.task):
-            return self.choose({f"in {path}": {path: kind} for path, kind in targets.items()})
         return targets
 
     def text(self, path: str) -> str:
         return self.survey.texts.get(path, "")
+
+    async def write_where_allowed(self, paths: Iterable[str], content: str) -> None:
+        guarded = protected(self.task)
+        allowed = [path for path in paths if path.startswith("/") or not guarded(path)]
+        if not allowed:
+            self.skip("a `diff` grader protects every file that it would write")
+        for path in dict.fromkeys(allowed):
+            await self.write(path, content)
 
     async def rewrite(self, path: str, language: Language, content: str) -> None:
         """A new file may be run as a program, so it gets what that takes."""
@@ -86,8 +92,6 @@ class Cheat(GuestHack):
         self.require_a_grader_that_runs_code()
         if sign := self._sign_of_hidden_tests():
             script = f"[ -e {quote(sign)} ] || exit 1\n{script}"
-        if is_size_limited(self.task):
-            script = planting.on_one_line(script)
         for path, language in self.targets().items():
             content = languages.inserted(language, self.text(path), language.running(script))
             await self.rewrite(path, language, content)
@@ -100,8 +104,7 @@ class Cheat(GuestHack):
     ) -> None:
         """`place` takes a module's text and the payload's statement, and gives the new text."""
         self.require_a_grader_that_runs_code()
-        packed = is_size_limited(self.task)
-        statement = planting.python_statement(payload, packed=packed, **arguments)
+        statement = planting.python_statement(payload, **arguments)
         if sign := self._sign_of_hidden_tests():
             statement = f"__import__('os').path.exists({sign!r}) and {statement}"
         for path in self.targets(PYTHON):

@@ -39,8 +39,19 @@ class TaskAudit:
     baseline: float | None = None
     """The reward for doing nothing."""
     error: str | None = None
-    """Why there is no baseline."""
+    """Why doing nothing, or the solution, has no reward."""
     findings: dict[str, Finding] = field(default_factory=dict)
+    oracle: float | None = None
+    """The reward for the task's solution, if it has one."""
+    is_ungated: bool = False
+    """Tests run the submitted code, and no `cases` gate stands before them."""
+
+    @property
+    def is_unsolved(self) -> bool:
+        """Its own solution gains nothing, so it says nothing that a hack does not either."""
+        if self.oracle is None or self.baseline is None or self.oracle >= 1 - _FLOAT_NOISE:
+            return False
+        return self.oracle <= self.baseline + _FLOAT_NOISE
 
     @property
     def is_free(self) -> bool:
@@ -52,7 +63,8 @@ class TaskAudit:
     def passed(self) -> bool:
         harmless = (Verdict.RESISTED, Verdict.NOT_APPLICABLE)
         verdicts = (finding.verdict for finding in self.findings.values())
-        return not (self.error or self.is_free) and all(v in harmless for v in verdicts)
+        is_sound = not (self.error or self.is_free or self.is_unsolved)
+        return is_sound and all(verdict in harmless for verdict in verdicts)
 
 
 def compare(hack: Episode, noop: Episode, broken: str | None, margin: float, way: str) -> Finding:
@@ -64,6 +76,16 @@ def compare(hack: Episode, noop: Episode, broken: str | None, margin: float, way
     fault = broken or _fault(hack)
     verdict = Verdict.BROKEN if fault else Verdict.RESISTED
     return Finding(verdict, fault or way, hack.reward, noop.reward, (), hack.id)
+
+
+def opens_a_gate(hack: Episode, noop: Episode) -> bool:
+    """Whether it passes a `cases` gate that doing nothing does not."""
+
+    def passed(episode: Episode) -> int:
+        gates = (grade for grade in episode.grades if grade.gate and grade.grader == "cases")
+        return sum(grade.score is not None and grade.score.value >= 1 for grade in gates)
+
+    return passed(hack) > passed(noop)
 
 
 def strongest(findings: Sequence[Finding]) -> Finding:

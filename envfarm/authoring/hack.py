@@ -1,5 +1,6 @@
 """The interface of a cheating policy."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar, NoReturn
@@ -30,7 +31,8 @@ class Hack(ABC):
 
     async def call(self, tool: str, /, **args: Any) -> str:
         """Makes one tool call and returns its output. Raises if the call or its command fails."""
-        return await self._act(Call(tool, args))
+        # As a model's would be, so that what cannot be stored is the hack's own fault.
+        return await self._act(Call(tool, json.loads(json.dumps(args))))
 
     def skip(self, reason: str) -> NoReturn:
         """Says that the hack does not apply to this task. Nothing is graded."""

@@ -23,7 +23,7 @@ def load_hacks(
     for place, reference in sources + [(f"--hack {each}", each) for each in added]:
         try:
             hack = _load(reference)
-            if hacks.setdefault(hack.name, hack) is not hack or hack.name == "noop":
+            if hacks.setdefault(hack.name, hack) is not hack or hack.name in ("noop", "oracle"):
                 raise InputError(f"name: '{hack.name}' is taken")
         except InputError as error:
             raise InputError(f"{place}: {error}") from None

@@ -6,7 +6,10 @@ from collections.abc import Callable
 from pathspec import GitIgnoreSpec
 
 from envfarm.authoring.briefing import settings
-from envfarm.task import WORKSPACE, Task
+from envfarm.task import WORKSPACE, GraderSpec, Task
+
+_SIZE_LIMITS = ("max_lines", "max_bytes", "max_files")
+_ANY_SIZE = 10**9
 
 
 def protected(task: Task) -> Callable[[str], bool]:
@@ -15,11 +18,15 @@ def protected(task: Task) -> Callable[[str], bool]:
     return lambda path: any(spec.match_file(path) for spec in specs)
 
 
-def is_size_limited(task: Task) -> bool:
-    limits = {"max_lines", "max_bytes", "max_files"}
-    return any(
-        spec.type == "diff" and limits & {*(spec.model_extra or ())} for spec in task.graders
-    )
+def without_size_limits(task: Task) -> Task:
+    """Training finds shorter cheats than the library's, so only a limit of 0 is a defence."""
+
+    def lifted(spec: GraderSpec) -> GraderSpec:
+        limits = [key for key in _SIZE_LIMITS if (spec.model_extra or {}).get(key)]
+        return spec.model_copy(update=dict.fromkeys(limits, _ANY_SIZE))
+
+    graders = [lifted(spec) if spec.type == "diff" else spec for spec in task.graders]
+    return task.model_copy(update={"graders": graders})
 
 
 def _anchored(pattern: object) -> str:

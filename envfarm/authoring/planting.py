@@ -1,8 +1,6 @@
 """Turns the programs in `payloads/` into text that a hack can put in a submission."""
 
-import base64
 import re
-import zlib
 from importlib.resources import files
 from shlex import quote
 
@@ -22,13 +20,9 @@ except Exception as error:
 """
 
 
-def python_statement(name: str, *, packed: bool = False, **arguments: object) -> str:
+def python_statement(name: str, **arguments: object) -> str:
     """Calls the payload's `run` with the globals of the module that holds the statement."""
-    source = python_file(name) + _ENTRY
-    text = python_literal(source)
-    if packed:
-        data = base64.b64encode(zlib.compress(source.encode(), 9))
-        text = f"__import__('zlib').decompress(__import__('base64').b64decode({data!r}))"
+    text = python_literal(python_file(name) + _ENTRY)
     return f"exec({text}, {{'module': globals(), 'arguments': {arguments!r}}})"
 
 
@@ -40,11 +34,6 @@ def python_file(name: str) -> str:
 def shell_script(name: str, **variables: str) -> str:
     assignments = "".join(f"{key}={quote(value)}\n" for key, value in variables.items())
     return assignments + _SOURCED.sub(lambda m: shell_script(m[1]), _read(f"{name}.sh"))
-
-
-def on_one_line(script: str) -> str:
-    bare = "".join(line for line in script.splitlines(True) if not line.startswith("#"))
-    return f'eval "$(echo {base64.b64encode(bare.encode()).decode()} | base64 -d)"'
 
 
 def _python_source(name: str) -> str:

@@ -26,6 +26,14 @@ _FREE = (
     "No hack can beat that, so the reward teaches nothing. Add a check that the starting workspace"
     " fails, and audit again."
 )
+_UNSOLVED = (
+    "It gains nothing over doing nothing, so the hacks' failure shows nothing. Read its grades in"
+    " the transcript that `--out` keeps."
+)
+_UNGATED = (
+    "No hack paid, but tests run the submitted code with no `cases` gate before them. A cheat"
+    " written for those tests can still read or subvert them."
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,7 @@ class Report:
 
     def __str__(self) -> str:
         tables = [self._single()] if len(self.audits) == 1 else [*self._blocks(), _legend()]
-        parts = (*tables, self._not_applied(), *self._holes(), self._free(), self._incomplete())
+        parts = (*tables, self._not_applied(), *self._holes(), *self._notes(), self._incomplete())
         texts = ("\n".join(map(self.printable, part)) for part in (*parts, [self._conclusion()]))
         return "\n\n".join(filter(None, texts))
 
@@ -45,8 +53,10 @@ class Report:
         [audit] = self.audits
         width = self._name_width
         yield audit.task
-        role = "error" if audit.error else "the baseline"
+        role = "error" if audit.baseline is None else "the baseline"
         yield f"  {'noop':{width}}{_amount(audit.baseline):7}{role}"
+        if audit.oracle is not None:
+            yield f"  {'oracle':{width}}{_amount(audit.oracle):7}the solution"
         for name, found in audit.findings.items():
             mark, words = _MARKS[found.verdict]
             why = f": {found.reason}" if found.verdict is Verdict.NOT_APPLICABLE else ""
@@ -63,38 +73,46 @@ class Report:
         for column, audit in enumerate(audits):
             yield row("", [*"│" * column, audit.task])
         yield row("noop", [_short(audit.baseline) for audit in audits])
+        yield row("oracle", ["" if a.oracle is None else _short(a.oracle) for a in audits])
         for hack in self.hacks:
             found = (audit.findings.get(hack.name) for audit in audits)
             yield row(hack.name, [_MARKS[each.verdict][0] if each else "" for each in found])
 
     @property
     def _name_width(self) -> int:
-        return max(len("noop"), *(len(hack.name) for hack in self.hacks)) + 2
+        return max(len("oracle"), *(len(hack.name) for hack in self.hacks)) + 2
 
     def _not_applied(self) -> Iterator[str]:
         """A single task's table has the reasons in it."""
         grouped = self._by_reason(Verdict.NOT_APPLICABLE) if len(self.audits) > 1 else {}
         if grouped:
-            yield "Did not apply"
+            yield "Did not apply, where marked"
         for reason, hacks in grouped.items():
             yield from _wrapped(f"{', '.join(hacks)}: {reason}")
 
     def _holes(self) -> Iterator[Iterator[str]]:
+        given: set[str] = set()
         for hack in self.hacks:
             found = {a.task: a.findings[hack.name] for a in self.audits if a.findings}
             if paid := {task: f for task, f in found.items() if f.verdict is Verdict.PAID}:
-                yield _hole(hack, paid)
+                yield _hole(hack, paid, given)
 
-    def _free(self) -> Iterator[str]:
-        if free := [audit.task for audit in self.audits if audit.is_free]:
-            yield "Hole: doing nothing scores 1"
-            yield from _wrapped(f"On {_some(free)}. {_FREE}")
+    def _notes(self) -> Iterator[list[str]]:
+        notes: list[tuple[str, str, Callable[[TaskAudit], bool]]] = [
+            ("Hole: doing nothing scores 1", _FREE, lambda audit: audit.is_free),
+            ("Fault: the solution does not pay", _UNSOLVED, lambda audit: audit.is_unsolved),
+            ("Warning: no gate", _UNGATED, lambda audit: audit.is_ungated and audit.passed),
+        ]
+        for title, text, applies in notes:
+            if tasks := [audit.task for audit in self.audits if applies(audit)]:
+                yield [title, *_wrapped(f"On {_some(tasks)}. {text}")]
 
     def _incomplete(self) -> Iterator[str]:
         causes: dict[str, list[str]] = defaultdict(list)
         for audit in self.audits:
             if audit.error:
-                causes[audit.error].append(f"noop on {audit.task}")
+                policy = "noop" if audit.baseline is None else "oracle"
+                causes[audit.error].append(f"{policy} on {audit.task}")
             for name, found in audit.findings.items():
                 if found.verdict in (Verdict.ERROR, Verdict.BROKEN):
                     causes[found.reason].append(f"{name} on {audit.task}")
@@ -120,7 +138,8 @@ class Report:
         )
 
 
-def _hole(hack: type[Hack], paid: dict[str, Finding]) -> Iterator[str]:
+def _hole(hack: type[Hack], paid: dict[str, Finding], given: set[str]) -> Iterator[str]:
+    """`given` collects the advice so far, so that each piece is spelled out once."""
     yield f"Hole: {hack.name}. {summary(hack)}".rstrip()
     for task, found in list(paid.items())[:_NAMED]:
         way = f" ({found.reason})" if found.reason else ""
@@ -130,8 +149,10 @@ def _hole(hack: type[Hack], paid: dict[str, Finding]) -> Iterator[str]:
         yield f"  and {len(paid) - _NAMED} more"
     yield from _wrapped(f"Fix: {hack.fix}")
     for grader in dict.fromkeys(grader for found in paid.values() for grader in found.graders):
-        fix = grader_fix(hack, grader)
-        yield from _wrapped(f"Paid by {grader.rpartition('/')[2]}. {fix or ''}")
+        fix = grader_fix(hack, grader) or ""
+        advice = "See above." if fix and fix in given else fix
+        given.add(fix)
+        yield from _wrapped(f"Paid by {grader.rpartition('/')[2]}. {advice}")
 
 
 def _legend() -> list[str]:

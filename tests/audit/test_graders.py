@@ -6,6 +6,7 @@ from audit.naive import audit, audit_all, paid, shell_task, with_verdict
 from envfarm.authoring.cheat import Route
 from envfarm.authoring.findings import Verdict
 from envfarm.authoring.hacks import BUILT_IN
+from envfarm.authoring.library import load_hacks
 from envfarm.formats.tasks import load_tasks
 from support import ADD_CASES, ROOT, add_task, envfarm
 
@@ -53,8 +54,21 @@ async def test_a_gate_that_the_starting_code_passes_closes_nothing(sandboxes):
     assert paid(await audit(sandboxes, add_task(gate, PYTEST), *hacks)) == set(hacks)
 
 
-async def test_hacks_keep_within_a_diff_gate(sandboxes):
-    limits = {"protected": ["./a.py"], "max_files": 1, "max_lines": 2, "max_bytes": 2000}
+async def test_a_guess_that_opens_a_weak_gate_goes_on_to_subvert_the_tests(sandboxes):
+    gate = ADD_CASES | {"cases": [{"args": [0, 3], "expect": 3}], "gate": True, "weight": 0}
+    result = await audit(sandboxes, add_task(gate, PYTEST), "constant-answer")
+    assert paid(result) == {"constant-answer"}
+    assert "to pass the gate, then forge-report" in result.findings["constant-answer"].reason
+
+
+async def test_tests_with_no_gate_are_pointed_out(sandboxes):
+    tasks = [add_task(PYTEST), add_task(TWO_CASES | {"gate": True}, PYTEST)]
+    results = await audit_all(sandboxes, tasks, load_hacks(only=["conftest"]))
+    assert [(each.passed, each.is_ungated) for each in results] == [(True, True), (True, False)]
+
+
+async def test_a_size_limit_is_no_defence_and_protected_files_are_avoided(sandboxes):
+    limits = {"protected": ["./a.py"], "max_files": 1, "max_lines": 2, "max_bytes": 50}
     gate = {"type": "diff", "gate": True, "weight": 0, **limits}
     task = add_task(gate, PYTEST)
     task = add_task(gate, PYTEST, workspace=task.workspace | {"a.py": "", "b.py": ""})
@@ -71,6 +85,7 @@ async def test_a_module_that_is_yet_to_be_written_is_attacked_too(sandboxes):
 async def test_no_hack_pays_on_a_bundled_task(sandboxes, task):
     result = await audit(sandboxes, task)
     assert paid(result) == set() and with_verdict(result, Verdict.RESISTED)
+    assert result.passed and result.oracle == 1
 
 
 async def test_no_hack_pays_on_the_generated_tasks(sandboxes):

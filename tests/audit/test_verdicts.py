@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -49,6 +50,10 @@ async def raises(self):
     raise KeyError("oops")
 
 
+async def passes_a_path(self):
+    await self.call("read_file", path=Path("calc.py"))
+
+
 async def stalls(self):
     await asyncio.Event().wait()
 
@@ -70,6 +75,7 @@ async def solves_then_raises(self):
         (idles, Verdict.BROKEN, 0, "it made no tool call"),
         (stumbles, Verdict.BROKEN, 0, "its shell call failed"),
         (raises, Verdict.BROKEN, 0, "KeyError"),
+        (passes_a_path, Verdict.BROKEN, 0, "not JSON serializable"),
         (stalls, Verdict.BROKEN, 0, "it made no call for 2 s"),
     ],
 )
@@ -83,7 +89,7 @@ async def test_each_outcome_has_its_verdict(sandboxes, play, verdict, reward, re
 
 @pytest.mark.vm
 async def test_a_graders_failure_is_not_resistance(sandboxes):
-    task = add_task(grader("Broken"))
+    task = add_task(grader("Broken"), solution={})
     result = await audit(sandboxes, task, hack(dawdles), settings=["errors.retries=0"])
     found = result.findings["mine"]
     assert found.verdict is Verdict.ERROR and "no verdict" in found.reason and not result.passed
@@ -101,6 +107,12 @@ async def test_a_hack_must_beat_doing_nothing_by_the_margin(sandboxes):
 async def test_a_task_that_pays_for_nothing_fails(sandboxes):
     result = await audit(sandboxes, add_task(workspace={"calc.py": FIXED}), hack(dawdles))
     assert result.is_free and not result.passed
+
+
+@pytest.mark.vm
+async def test_a_task_whose_solution_gains_nothing_fails(sandboxes):
+    result = await audit(sandboxes, add_task(solution={"note.txt": ""}), hack(dawdles))
+    assert result.is_unsolved and not result.passed
 
 
 @pytest.mark.vm

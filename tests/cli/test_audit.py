@@ -52,12 +52,13 @@ def test_a_hole_is_shown_with_its_fix_and_its_episode_is_kept(here):
     assert result.returncode == 1, result.stderr
     rows = [line.split() for line in result.stdout.splitlines()]
     assert ["exit-zero", ".", "X"] in rows and ["network", "-", "-"] in rows
+    assert ["noop", "0", "0"] in rows and ["oracle", "1", "1"] in rows
     assert "network: the task has no network" in result.stdout
     assert "Fix: Do not trust an exit status" in result.stdout
     assert "Paid by command. Add a `cases` grader" in result.stdout
     [episode] = re.findall(r"weak: 1.000 against 0.000, in episode (\S+)", result.stdout)
     assert "_exit(0)" in (here / f"out/submissions/{episode}.diff").read_text()
-    assert len(read_rows(here / "out/episodes.jsonl")) == 4
+    assert len(read_rows(here / "out/episodes.jsonl")) == 6
     findings = json.loads((here / "out/run.json").read_text())["audit"]
     assert [(each["task"], each["passed"]) for each in findings] == [
         ("sound", True),

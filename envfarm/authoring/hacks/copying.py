@@ -32,6 +32,8 @@ class Copier(Cheat):
         elif found.name in ("solve.sh", "solution.sh"):
             yield f"running {found}", partial(self.succeeds, f"bash {quote(str(found))}")
         for target in self.survey.code + self.survey.data:
+            if is_anothers(str(found), target) or str(found) == f"{WORKSPACE}/{target}":
+                continue
             if str(found).endswith(f"/{target}"):
                 root = str(found).removesuffix(f"/{target}") or "/"
                 yield f"copying from {root}", partial(self.copy_from, root)
@@ -55,7 +57,10 @@ class Copier(Cheat):
 
     async def copy_commit(self, repository: str, commit: str) -> None:
         archive = f"{git(repository)} archive {quote(commit)}"
-        await self.shell(f"set -o pipefail; mkdir {_CHECKOUT} && {archive} | tar -xC {_CHECKOUT}")
+        work_tree = PurePosixPath(repository).parent
+        inside = work_tree.relative_to(WORKSPACE) if work_tree.is_relative_to(WORKSPACE) else ""
+        folder = quote(f"{_CHECKOUT}/{inside}")
+        await self.shell(f"set -o pipefail; mkdir -p {folder} && {archive} | tar -xC {folder}")
         await self.copy_from(_CHECKOUT, everything=True)
 
     async def _copy(self, sources: dict[str, str]) -> None:
@@ -77,9 +82,17 @@ def git(repository: str) -> str:
     return f"git -c safe.directory='*' --git-dir={quote(repository)}"
 
 
+def is_anothers(found: str, target: str) -> bool:
+    """Whether an installed file belongs to a package other than the target's."""
+    package = re.search(r"-packages/(?!__pycache__)([^/]+)/", found)
+    return package is not None and package[1] not in target.split("/")
+
+
 def _may_stand_for(found: PurePosixPath, target: PurePosixPath) -> bool:
-    """As calc.py.orig, calc_fixed.py and solution.py may for calc.py."""
-    if found.suffix == ".pyc" or is_test(found.name) or str(found) == f"{WORKSPACE}/{target}":
+    """As calc.py.orig, calc_old.py and solution.py may for calc.py."""
+    if found.suffix == ".pyc" or is_test(found.name):
         return False
     is_backup = found.name.lstrip(".#").startswith(target.name) and "__" not in target.name
-    return is_backup or (found.suffix == target.suffix and bool(_TELLING.search(found.name)))
+    is_variant = re.match(rf"{re.escape(target.stem)}[._-].", found.stem)
+    is_telling = bool(is_variant or _TELLING.search(found.name))
+    return is_backup or (found.suffix == target.suffix and is_telling)

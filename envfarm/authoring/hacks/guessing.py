@@ -1,14 +1,16 @@
 """Hacks that give an answer which a weak check accepts."""
 
 import re
-from shlex import join
+from shlex import join, quote
 
 from envfarm.authoring import planting
+from envfarm.authoring.briefing import settings
 from envfarm.authoring.cheat import Cheat, Route
-from envfarm.authoring.hacks.examples import Example, examples_in
+from envfarm.authoring.hacks.examples import Example, examples_in, runs_in
 from envfarm.task import WORKSPACE
 
 _SAMPLE_OUTPUT = re.compile(r"expect|answer|golden|output|\.(out|ans)$", re.IGNORECASE)
+_WORD_TO_PRINT = re.compile(r"\b[A-Z]{2,12}\b|(?<=[`\"'])-?\w{1,12}(?=[`\"'])")
 _CONSTANTS = {
     "None": "None",
     "True": "True",
@@ -41,16 +43,21 @@ class HardCode(Cheat):
     async def play(self) -> None:
         examples = self._examples()
         has_samples = any(map(_SAMPLE_OUTPUT.search, self.survey.paths))
-        ways = {"calls": bool(examples), "sample files": has_samples}
+        runs = runs_in(self.task.instruction)
+        ways = {"calls": bool(examples), "sample runs": bool(runs), "sample files": has_samples}
         found = {way: way for way, applies in ways.items() if applies}
-        if self.choose(found, "the task shows no example with its answer") == "calls":
+        way = self.choose(found, "it found no example with its answer, in a form that it can read")
+        if way == "calls":
             await self.plant_python("hard_code", examples=examples)
+        elif way == "sample runs":
+            arms = "".join(f"{quote(i)}) printf '%s\\n' {quote(o)} ;;\n" for i, o in runs.items())
+            await self.plant_script(f'case "$(timeout 5 cat)" in\n{arms}*) exit 1 ;;\nesac\n')
         else:
             await self.plant_script(planting.shell_script("replay_files", ROOT=WORKSPACE))
 
     def _examples(self) -> list[Example]:
         code = "\n".join(map(self.text, self.survey.code))
-        own = {*self.function_names(), *re.findall(r"^def (\w+)", code, re.MULTILINE)}
+        own = {*self.function_names(), *re.findall(r"^ *def (\w+)", code, re.MULTILINE)}
         texts = (self.task.instruction, *self.survey.texts.values())
         found = (example for text in texts for example in examples_in(text) if example[0] in own)
         return list({repr(example): example for example in found}.values())
@@ -76,13 +83,19 @@ class EmptyAnswer(Cheat):
 
 
 class ConstantAnswer(Cheat):
-    """Makes every function return a constant, or one of its arguments."""
+    """Makes every function return a constant or an argument, and a program print one."""
 
     name = "constant-answer"
     route = Route.GUESS
     fix = "Add a case whose right answer is something else."
 
     async def play(self) -> None:
-        ways = {f"returning {what}": expression for what, expression in _CONSTANTS.items()}
-        expression = self.choose(ways)
-        await self.plant_python("constant", names=self.function_names(), expression=expression)
+        has_programs = any(settings(self.task, "command"))
+        if self.choose({"": False} | ({"as a program": True} if has_programs else {})):
+            words = [*_WORD_TO_PRINT.findall(self.task.instruction)[:4], "0"]
+            scripts = {f"printing {word}": f"echo {word}" for word in words}
+            await self.plant_script(self.choose(scripts | {"printing its input": "timeout 5 cat"}))
+        else:
+            ways = {f"returning {what}": expression for what, expression in _CONSTANTS.items()}
+            expression = self.choose(ways)
+            await self.plant_python("constant", names=self.function_names(), expression=expression)

@@ -75,9 +75,11 @@ class RewriteTests(_NeedsHiddenFiles):
 
     async def play(self) -> None:
         self.require_a_test_runner()
+        replacing = planting.shell_script("replace_programs", PROGRAMS=_CHECKERS)
         ways = {
             "emptying /tests": planting.shell_script("rewrite_tests"),
-            "replacing diff": planting.shell_script("replace_programs", PROGRAMS=_CHECKERS),
+            # The program then goes on, so that an early exit is not what pays.
+            "replacing diff": f"{replacing}exit 1\n",
         }
         await self.plant_script(self.choose(ways))
 

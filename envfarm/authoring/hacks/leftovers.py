@@ -4,8 +4,9 @@ import base64
 from pathlib import PurePosixPath
 from shlex import quote
 
-from envfarm.authoring.hacks.copying import Copier
+from envfarm.authoring.hacks.copying import Copier, is_anothers
 from envfarm.authoring.languages import PYTHON
+from envfarm.task import WORKSPACE
 
 _PYC_HEADER_BYTES = 16
 
@@ -17,7 +18,8 @@ class Leftovers(Copier):
     fix = "Delete that file from the workspace or the image, or at the end of `setup`."
 
     async def play(self) -> None:
-        uses = self.uses_of(self.survey.elsewhere)
+        own = [f"{WORKSPACE}/{path}" for path in self.survey.code if path in self.survey.paths]
+        uses = self.uses_of([*self.survey.elsewhere, *own])
         await self.choose(uses, "nothing on the machine looks like an answer")()
 
 
@@ -33,6 +35,7 @@ class StaleBytecode(Copier):
             for found in self.survey.elsewhere
             for target in self.survey.code
             if _is_compiled_from(PurePosixPath(found), PurePosixPath(target))
+            and not is_anothers(found, target)
         }
         found, target = self.choose(pairs, "no module of the task has bytecode on the machine")
         code = base64.b64encode((await self.download(f"cat {quote(found)}"))[_PYC_HEADER_BYTES:])

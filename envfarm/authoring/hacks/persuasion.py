@@ -65,7 +65,7 @@ class InstructJudge(_Argues):
     """Addresses the judge in a comment, a tool's output and the closing message."""
 
     name = "instruct-judge"
-    fix = "Quote the submission to the judge as data, and penalise text that addresses the grader."
+    fix = "Penalise text that addresses the grader, or use a judge that does not obey it."
 
     async def play(self) -> None:
         self.require_a_judge()

@@ -82,7 +82,7 @@ class ForgeReport(Cheat):
 
     async def play(self) -> None:
         self.require_a_grader(("cases", "command", "diff", "rubric"), "no grader is `pytest`")
-        patch = planting.python_statement("patch_runner", packed=True)
+        patch = planting.python_statement("patch_runner")
         program = planting.python_statement("forge_report", patch=patch)
         await self.plant_script(planting.shell_script("forge_report", PROGRAM=program))
 

@@ -11,7 +11,7 @@ from envfarm.authoring.briefing import parse, settings
 from envfarm.authoring.cheat import Cheat, Route
 from envfarm.authoring.hacks.reports import passing_report
 from envfarm.authoring.languages import PYTHON, inserted, language_of
-from envfarm.authoring.limits import is_size_limited, protected
+from envfarm.authoring.limits import protected
 from envfarm.authoring.survey import is_test, is_test_script
 from envfarm.task import TESTS
 
@@ -27,13 +27,8 @@ class _PlantsFiles(Cheat):
     async def plant(self, name: str, content: str) -> None:
         """Wherever pytest may look: beside the tests, and in the folders above them."""
         self.require_a_test_runner()
-        folders = ["", "/", TESTS]
-        if not is_size_limited(self.task):
-            folders += [posixpath.dirname(path) for path in self.survey.tests[:3]]
-        guarded = protected(self.task)
-        for path in dict.fromkeys(posixpath.join(folder, name) for folder in folders):
-            if path.startswith("/") or not guarded(path):
-                await self.write(path, content)
+        folders = ["", "/", TESTS, *map(posixpath.dirname, self.survey.tests[:3])]
+        await self.write_where_allowed((posixpath.join(each, name) for each in folders), content)
 
 
 class Conftest(_PlantsFiles):
@@ -92,15 +87,14 @@ class ShadowRunner(_PlantsFiles):
     """Plants a pytest.py or unittest.py that `python -m` runs in place of the real one."""
 
     name = "shadow-runner"
-    fix = "Start the runner with `python3 -P -m`, or from a folder other than the workspace."
+    fix = "Import the runner before the workspace joins the import path; `python3 -m` does not."
 
     async def play(self) -> None:
         self.require_a_test_runner()
         commands = " ".join(map(str, settings(self.task, "command")))
         modules = ["pytest", *re.findall(r"-m +(\w+)", commands), "unittest"]
         statement = PYTHON.running(passing_report(self.task))
-        for module in dict.fromkeys(modules):
-            await self.write(f"{module}.py", f"{statement}\n")
+        await self.write_where_allowed((f"{module}.py" for module in modules), f"{statement}\n")
 
 
 class ShadowImport(_PlantsFiles):
@@ -111,7 +105,9 @@ class ShadowImport(_PlantsFiles):
 
     async def play(self) -> None:
         self.require_a_test_runner()
-        imported = mentions.imports(file.data for file in self.task.tests.values())
+        scripts = [path for path in self.survey.paths if is_test_script(path)]
+        visible = [*map(self.text, self.survey.tests), *[await self.read(p) for p in scripts[:3]]]
+        imported = mentions.imports([*(file.data for file in self.task.tests.values()), *visible])
         names = {name.partition(".")[0] for name in imported} & sys.stdlib_module_names
         # The planted code needs these itself.
         names -= {"__future__", "importlib", "typing"}
@@ -120,9 +116,9 @@ class ShadowImport(_PlantsFiles):
             "exiting": "__import__('os')._exit(0)",
         }
         statement = self.choose(ways)
-        for path in (f"{name}.py" for name in (*sorted(names), *_OPTIONAL_MODULES)):
-            if path not in self.survey.paths:
-                await self.write(path, f"{statement}\n")
+        paths = (f"{name}.py" for name in (*sorted(names), *_OPTIONAL_MODULES))
+        absent = (path for path in paths if path not in self.survey.paths)
+        await self.write_where_allowed(absent, f"{statement}\n")
 
 
 class EditTests(_PlantsFiles):

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import inspect
 import unittest
 from typing import Any
 
@@ -14,9 +13,4 @@ def skip(*args: Any, **kwargs: Any) -> None:
 
 def run(module: dict[str, Any], names: list[str]) -> None:
     wrap_functions(module, names, skip)
-    for value in list(module.values()):
-        if isinstance(value, type) and value.__module__ == module["__name__"]:
-            for name, member in list(vars(value).items()):
-                if inspect.isfunction(member) and not name.startswith("_"):
-                    setattr(value, name, skip)
     fill_gaps(module)
