@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 import pytest
@@ -110,5 +111,9 @@ asyncio.run(main())
         finally:
             controller.kill()
     assert wait_for(lambda: not any(map(is_alive, started)), seconds=30)
-    async with Farm(backend):
-        assert not scratch_folders(controller.pid)
+    # For a moment, a child that was being started or another farm's sweep may hold the lock.
+    deadline = time.monotonic() + 30
+    while scratch_folders(controller.pid):
+        assert time.monotonic() < deadline
+        async with Farm(backend):
+            pass
