@@ -17,6 +17,7 @@ Device = Annotated[str, matching(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", "auto, cpu
 VmMemory = Annotated[int, Field(ge=256, le=1 << 18, strict=True)]
 VmDisk = Annotated[int, Field(ge=64, le=1 << 20, strict=True)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Tag = Annotated[str, matching(r"[^!\0][^\0]{0,254}", "up to 255 characters, with no leading !")]
 
 
 class _Table(Strict):

@@ -1,11 +1,12 @@
 """A task as a value: complete, serialisable and free of host paths."""
 
 import hashlib
+import posixpath
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field, StrictBool, field_validator
 
-from envfarm.config import VmDisk, VmMemory
+from envfarm.config import Tag, VmDisk, VmMemory
 from envfarm.files import Tree, digest
 from envfarm.inputs import Strict, matching
 from envfarm.network_rules import AllowList
@@ -27,9 +28,27 @@ def _as_script(command: str) -> str:
     return command
 
 
+def _as_workdir(path: str) -> str:
+    folder = "/" + posixpath.normpath(path).lstrip("/")
+    if "\0" in path or not path.startswith("/"):
+        raise ValueError(f"should be an absolute path in the VM (got {path[:80]!r})")
+    if (top := folder.split("/")[1]) in ("tests", "solution", "proc", "sys", "dev"):
+        raise ValueError(f"cannot be in /{top}")
+    return folder
+
+
 # Linux passes at most 128 KiB in one argument.
 ShellCommand = Annotated[str, Field(min_length=1, max_length=30_000), AfterValidator(_as_script)]
 _Seconds = Annotated[float, Field(gt=0, le=86400, strict=True)]
+Workdir = Annotated[str, Field(max_length=1000), AfterValidator(_as_workdir)]
+User = Annotated[str, matching(r"[\w.$-]{1,64}(:[\w.$-]{1,64})?", "USER or USER:GROUP")]
+Environment = Annotated[
+    dict[
+        Annotated[str, matching(r"[^=\0]{1,255}", "the name of a variable")],
+        Annotated[str, Field(max_length=30_000), matching(r"[^\0]*", "text with no NUL")],
+    ],
+    Field(max_length=1000),
+]
 
 
 class GraderSpec(Strict):
@@ -61,13 +80,18 @@ class TaskSettings(Strict):
     """The keys of `task.toml`."""
 
     format: Literal[1] = 1
-    image: str = "python"
+    tags: list[Tag] = Field(default_factory=list, max_length=256)
+    image: str = Field(default="python", min_length=1, max_length=4096)
+    workdir: Workdir | None = None
+    user: User | None = None
+    env: Environment = Field(default_factory=dict)
     graders: list[GraderSpec] = Field(min_length=1, max_length=64)
     carry: Carry = "files"
     cpus: int = Field(default=1, ge=1, le=32, strict=True)
     memory_mib: VmMemory | None = None
     disk_mib: VmDisk | None = None
     park: StrictBool = True
+    time_limit: _Seconds | None = None
     setup: list[ShellCommand] = Field(default_factory=list, max_length=256)
     setup_timeout: _Seconds = 1800.0
     services: list[Service] = Field(default_factory=list, max_length=64)
@@ -101,6 +125,6 @@ class Task(TaskSettings):
     @property
     def digest(self) -> str:
         """A hash of all that a policy or a grader works from."""
-        settings = self.model_dump(exclude={"name", "workspace", "tests", "solution"})
+        settings = self.model_dump(exclude={"name", "tags", "workspace", "tests", "solution"})
         content = ascii((settings, digest(self.workspace), digest(self.tests)))
         return hashlib.sha256(content.encode()).hexdigest()

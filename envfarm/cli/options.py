@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+TASKS_HELP = "A task folder, a folder of them, JSONL or file.py:function."
+
 Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a config key. May be repeated."),

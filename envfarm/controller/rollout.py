@@ -30,6 +30,8 @@ async def roll_out(
     snapshot: Snapshot | None = None
     carried: Snapshot | None = None
     loop: AgentLoop | None = None
+    if task.time_limit:
+        limits = limits.model_copy(update={"seconds": task.time_limit})
     started = ready = time.monotonic()
     try:
         async with farm.restore(snapshot := await farm.snapshot(task)) as vm:
