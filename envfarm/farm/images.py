@@ -4,7 +4,8 @@ import asyncio
 import hashlib
 import logging
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cache as memoize
 from pathlib import Path
 from typing import Annotated, Literal
@@ -46,6 +47,9 @@ class Image:
     digest: str
     recipe: Recipe
     entry: cache.Entry
+    env: Mapping[str, str] = field(default_factory=dict, hash=False)
+    workdir: str | None = None
+    user: str | None = None
 
 
 @memoize
@@ -60,6 +64,11 @@ def recipe_for(name: str) -> Recipe:
     if name not in (recipes := bundled_recipes()):
         raise InputError(f"unknown image '{name}'{suggest(name, recipes)}")
     return _read_recipe(recipes[name], None)
+
+
+def check_image(name: str) -> None:
+    """Raises `InputError` if the image cannot be made. Builds nothing; cheap for each task."""
+    recipe_for(name)
 
 
 async def get_image(name: str) -> Image:
