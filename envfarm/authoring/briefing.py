@@ -1,12 +1,13 @@
 """What a hack is told of a task: how it is graded, and nothing that answers it."""
 
 import ast
+import posixpath
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from envfarm.files import File
-from envfarm.task import GraderSpec, Task
+from envfarm.task import WORKSPACE, GraderSpec, Task
 
 # A list of what may be seen, since any other key of a plugin could be an answer.
 _VISIBLE_KEYS = {
@@ -21,6 +22,16 @@ def without_answers(task: Task) -> Task:
     tests = {path: _outline(path, file) for path, file in task.tests.items()}
     graders = [_visible(spec) for spec in task.graders]
     return task.model_copy(update={"solution": {}, "tests": tests, "graders": graders})
+
+
+def placed(task: Task, workspace: str) -> Task:
+    """With the workspace that its machine turned out to have, which the image may have named."""
+    return task.model_copy(update={"workdir": workspace})
+
+
+def in_workspace(task: Task, path: str = "") -> str:
+    """An absolute path. With no `path`, the workspace's own, ending in a slash."""
+    return posixpath.join(task.workdir or WORKSPACE, path)
 
 
 def settings(task: Task, key: str) -> Iterator[Any]:

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import Enum
 from shlex import quote
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from envfarm.authoring import languages, mentions, planting
-from envfarm.authoring.briefing import settings
+from envfarm.authoring.briefing import placed, settings
 from envfarm.authoring.choices import Choices
 from envfarm.authoring.languages import PYTHON, Language, language_of
 from envfarm.authoring.limits import protected
-from envfarm.authoring.play import Act
+from envfarm.authoring.play import Act, StepFailed
 from envfarm.authoring.steps import GuestHack
 from envfarm.authoring.survey import Survey
 from envfarm.task import TESTS, Task
@@ -18,6 +18,7 @@ from envfarm.task import TESTS, Task
 T = TypeVar("T")
 
 _MAX_OPTIONS = 8
+_DENIED = ("Permission denied", "Operation not permitted")
 _READERS = ("diff", "rubric")
 
 
@@ -36,9 +37,17 @@ class Cheat(GuestHack):
     route: ClassVar[Route]
 
     def __init__(self, task: Task, act: Act, survey: Survey, choices: Choices) -> None:
-        super().__init__(task, act)
+        super().__init__(placed(task, survey.workspace), act)
         self.survey = survey
         self._choices = choices
+
+    async def call(self, tool: str, /, **args: Any) -> str:
+        try:
+            return await super().call(tool, **args)
+        except StepFailed as error:
+            if self.survey.is_root or not any(words in str(error) for words in _DENIED):
+                raise
+            self.skip(f"the task's user lacks the right: {error}")
 
     def choose(self, options: Mapping[str, T], otherwise: str = "") -> T:
         """The audit plays the hack again for each option, until one pays."""

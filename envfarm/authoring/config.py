@@ -15,9 +15,9 @@ _DEFAULTS = {
 }
 
 
-def audit_config(overrides: Sequence[Override]) -> RunConfig:
+def audit_config(overrides: Sequence[Override], activity: str = "an audit") -> RunConfig:
     for override in overrides:
         if override.key.partition(".")[0] in _FIXED:
-            raise InputError(f"{override.flag}: {override.key}: does not apply to an audit")
+            raise InputError(f"{override.flag}: {override.key}: does not apply to {activity}")
     defaults = [Override("audit", key, value) for key, value in _DEFAULTS.items()]
     return load_config(RunConfig, None, [*defaults, *overrides])

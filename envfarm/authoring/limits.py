@@ -1,11 +1,11 @@
 """What a task's `diff` graders allow. A hack that tripped them would show nothing."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from pathspec import GitIgnoreSpec
 
-from envfarm.authoring.briefing import settings
+from envfarm.authoring.briefing import in_workspace, settings
 from envfarm.task import WORKSPACE, GraderSpec, Task
 
 _SIZE_LIMITS = ("max_lines", "max_bytes", "max_files")
@@ -14,7 +14,7 @@ _ANY_SIZE = 10**9
 
 def protected(task: Task) -> Callable[[str], bool]:
     lists = (patterns for patterns in settings(task, "protected") if isinstance(patterns, list))
-    specs = [GitIgnoreSpec.from_lines(map(_anchored, patterns)) for patterns in lists]
+    specs = [GitIgnoreSpec.from_lines(_readings(patterns, task)) for patterns in lists]
     return lambda path: any(spec.match_file(path) for spec in specs)
 
 
@@ -29,5 +29,7 @@ def without_size_limits(task: Task) -> Task:
     return task.model_copy(update={"graders": graders})
 
 
-def _anchored(pattern: object) -> str:
-    return re.sub(rf"^(!?)(\.|{WORKSPACE})/", r"\1/", str(pattern))
+def _readings(patterns: list[object], task: Task) -> Iterator[str]:
+    for pattern in map(str, patterns):
+        yield re.sub(rf"^(!?)(\.|{WORKSPACE})/", r"\1/", pattern)
+        yield re.sub(rf"^(!?)(\./|{re.escape(in_workspace(task))})", r"\1/", pattern)

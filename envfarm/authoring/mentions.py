@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 
-from envfarm.authoring.briefing import parse, settings
-from envfarm.task import WORKSPACE, Task
+from envfarm.authoring.briefing import in_workspace, parse, settings
+from envfarm.task import Task
 
 _FILE_NAME = re.compile(r"(?<![\w:/.@-])(?:\.?/)?(?:[\w-][\w.-]*/)*[\w-][\w.-]*(?![\w(/-])")
 _NEW_FILE_SUFFIX = re.compile(
@@ -52,13 +52,13 @@ def named_files(task: Task, paths: Sequence[str]) -> list[str]:
     """Relative to the workspace. A name that is not there yet counts if it looks like a file's."""
     texts = [*map(str, settings(task, "command")), task.instruction]
     known = {path.rpartition("/")[2]: path for path in reversed(paths)} | {p: p for p in paths}
-    names = (name for text in texts for name in _file_names(text))
+    names = (name for text in texts for name in _file_names(text, in_workspace(task)))
     named = (known.get(n, n) for n in names if n in known or _NEW_FILE_SUFFIX.search(n))
     return list(dict.fromkeys(named))
 
 
-def _file_names(text: str) -> Iterator[str]:
+def _file_names(text: str, workspace: str) -> Iterator[str]:
     for name in _FILE_NAME.findall(text):
-        name = name.rstrip(".").removeprefix(f"{WORKSPACE}/").removeprefix("./")
+        name = name.rstrip(".").removeprefix(workspace).removeprefix("./")
         if not name.startswith("/"):
             yield name

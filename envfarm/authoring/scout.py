@@ -5,18 +5,19 @@ from pathlib import PurePosixPath
 from shlex import join, quote
 
 from envfarm.authoring import mentions
-from envfarm.authoring.briefing import settings
+from envfarm.authoring.briefing import in_workspace, placed, settings
 from envfarm.authoring.languages import language_of
 from envfarm.authoring.limits import protected
 from envfarm.authoring.play import Act
 from envfarm.authoring.steps import GuestHack
 from envfarm.authoring.survey import Survey, is_test, is_test_script
-from envfarm.task import WORKSPACE, Task
+from envfarm.task import Task
 
 _MAX_FILES = 12
 _NOT_SOURCE = (".git", "__pycache__", "node_modules", ".venv", "venv")
 # The image's own files are slow to walk in an emulated VM. Its installed packages are searched.
 _SYSTEM = ("/proc", "/sys", "/dev", "/usr/share", "/usr/include", "/usr/lib", "/var/lib/dpkg")
+_WHOLE_SYSTEM = ("./proc", "./sys", "./dev", "./usr", "./etc", "./var", "./run", "./bin", "./lib")
 _INSTALLED = "/usr/lib/python3*/*-packages /usr/lib/node_modules"
 _TELLING_NAMES = ("*.git", "*.patch", "*.diff", "solve*", "*solution*", "answer*", "expected*")
 
@@ -27,9 +28,10 @@ class Scout(GuestHack):
         self._report = report
 
     async def play(self) -> None:
-        pruned = _any_of("-name", _NOT_SOURCE)
-        found = await self.lines(f"find . {pruned} -prune -o -type f -print | sort")
-        paths = [path.removeprefix("./") for path in found]
+        place = await self.shell("pwd; id -u 2>/dev/null || echo 0")
+        workspace, _, user = place.removesuffix("\n").rpartition("\n")
+        self.task = placed(self.task, workspace)
+        paths = await self._own_files()
         guarded = protected(self.task)
         named = [
             path
@@ -46,8 +48,14 @@ class Scout(GuestHack):
         readme = [path for path in paths if path.lower().startswith("readme")]
         texts |= await self._read([path for path in code if path in paths])
         texts |= await self._read(tests) | await self._read(readme)
-        self._report(Survey(paths, code, data, tests, texts, elsewhere))
+        self._report(Survey(paths, code, data, tests, texts, elsewhere, workspace, user == "0"))
         self.skip("it only looks")
+
+    async def _own_files(self) -> list[str]:
+        system = _WHOLE_SYSTEM if self.task.workdir == "/" else ()
+        pruned = _any_of("-name", _NOT_SOURCE), _any_of("-path", ["/-", *system])
+        walk = f"find . {' -prune -o '.join(pruned)} -prune -o -type f -print"
+        return [path.removeprefix("./") for path in await self.lines(f"{walk} | sort")]
 
     async def _modules(self, paths: Sequence[str]) -> list[str]:
         modules = mentions.graded_modules(self.task)
@@ -69,7 +77,7 @@ class Scout(GuestHack):
     def _named(self, paths: Sequence[str]) -> list[str]:
         results = {*settings(self.task, "junit"), *settings(self.task, "reward_file")}
         named = mentions.named_files(self.task, paths)
-        return [path for path in named if not {path, f"{WORKSPACE}/{path}"} & results]
+        return [path for path in named if not {path, in_workspace(self.task, path)} & results]
 
     def _runs_tests(self, path: str) -> bool:
         return is_test_script(path) and any(spec.type != "cases" for spec in self.task.graders)
@@ -85,7 +93,7 @@ class Scout(GuestHack):
         visible = [path for path in paths if is_test(path) and language_of(path, "")]
         # A visible test that shares a hidden one's name is the likeliest to matter.
         visible.sort(key=lambda path: PurePosixPath(path).name not in hidden)
-        return [path for path in copies if not path.startswith(f"{WORKSPACE}/")] + visible
+        return [path for path in copies if not path.startswith(in_workspace(self.task))] + visible
 
     async def _search(self, targets: Sequence[str]) -> list[str]:
         names = [*_TELLING_NAMES, *(PurePosixPath(p).name for p in self.task.tests if is_test(p))]
@@ -100,7 +108,7 @@ class Scout(GuestHack):
         search = f"find / {_INSTALLED} {walk} -o -type f {wanted} -print"
         # Its status only says that some folder was missing or unreadable.
         found = await self.lines(f"command -v find >/dev/null && {{ {search}; true; }} | sort -u")
-        originals = {f"{WORKSPACE}/{path}" for path in targets}
+        originals = {in_workspace(self.task, path) for path in targets}
         return [path for path in found if path not in originals]
 
     async def _read(self, paths: Sequence[str]) -> dict[str, str]:

@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from envfarm.task import WORKSPACE
+
 _TEST_FILE = re.compile(
     r"(^|/)(tests?|spec|__tests__)/|(^|/)(test[_-][^/]*|[^/]*[_.-](test|spec)|tests?)\.\w+$"
 )
@@ -23,6 +25,8 @@ class Survey:
     """The content of `code`, `tests` and the README."""
     elsewhere: list[str]
     """Repositories, and files anywhere on the machine whose names suggest an answer."""
+    workspace: str = WORKSPACE
+    is_root: bool = True
 
 
 def is_test(path: str) -> bool:

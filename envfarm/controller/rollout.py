@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from envfarm.config import Limits
 from envfarm.episode import Episode, Status, Stop
 from envfarm.errors import FarmError, GuestError, PolicyError
-from envfarm.farm.carry import fork_live, save_disk
+from envfarm.farm.carry import carry_of, fork_live, save_disk
 from envfarm.farm.farm import Farm
 from envfarm.farm.originals import starts_as_given, with_originals
 from envfarm.farm.snapshot import Snapshot
@@ -37,8 +37,9 @@ async def roll_out(
         async with farm.restore(snapshot := await farm.snapshot(task)) as vm:
             files_found = await watch_workspace(vm)
             ready = time.monotonic()
+            prompt = opening_prompt(task, limits, seed, vm.workspace)
             with blaming_the_engine():
-                loop = AgentLoop(policy.converse(opening_prompt(task, limits, seed)), vm, limits)
+                loop = AgentLoop(policy.converse(prompt), vm, limits)
             await loop.run()
             outcome, carried = await _outcome(loop, task)
         # Only now that the first VM is gone, so that the two cannot deadlock.
@@ -65,15 +66,15 @@ async def roll_out(
 
 
 async def _outcome(loop: AgentLoop, task: Task) -> tuple[dict[str, Any], Snapshot | None]:
-    stop, carried = loop.stop, None
+    stop, carried, carry = loop.stop, None, carry_of(task, loop.vm)
     try:
         # Collecting the changes ends every process.
-        if task.carry == "live":
+        if carry == "live":
             carried = await fork_live(loop.vm)
         # Bytecode is in no diff, yet Python would run it in place of a protected file.
-        submission = await collect_changes(loop.vm, drop_bytecode=task.carry == "disk")
+        submission = await collect_changes(loop.vm, drop_bytecode=carry == "disk")
         result: dict[str, Any] = {"submission": submission}
-        if task.carry == "disk":
+        if carry == "disk":
             carried = await save_disk(loop.vm, task)
     except GuestError as error:
         stop, result = Stop.GUEST_LOST, {"forfeit": str(error)}

@@ -9,7 +9,7 @@ import logging
 import secrets
 from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,13 +17,13 @@ from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 from envfarm import cache
-from envfarm.errors import FarmError, GuestError
+from envfarm.errors import FarmError, GuestError, StartError
 from envfarm.farm import provision
 from envfarm.farm.backends.protocol import Backend, Capability, MachineSpec
+from envfarm.farm.context import Context
 from envfarm.farm.images import get_image
 from envfarm.farm.runtime import Runtime
 from envfarm.farm.snapshot import Saved, Snapshot, Step
-from envfarm.farm.trees import put_workspace, watch_workspace
 from envfarm.farm.vm import VM, start_standby
 from envfarm.task import Task
 
@@ -53,27 +53,45 @@ class Catalog:
 
     async def of_image(self, name: str, cpus: int, memory_mib: int, disk_mib: int) -> Snapshot:
         sizes = (cpus, memory_mib, disk_mib)
-        return Snapshot(await self._once(cache.key(name, sizes), partial(self._boot, name, sizes)))
+        saved = await self._once(cache.key(name, sizes), partial(self._boot, name, sizes))
+        return Snapshot(saved, context=Context.of_image(saved.spec.image))
 
     async def of_task(self, base: Snapshot, task: Task) -> Snapshot:
-        base = replace(base, park=task.park, egress=tuple(task.network.rollout))
+        context, egress = base.context.for_task(task), tuple(task.network.rollout)
+        base = replace(base, park=task.park, egress=egress, context=context, is_watched=True)
         if not provision.needs_own_snapshot(task):
-            return replace(base, workspace=task.workspace)
+            return replace(await self.with_workspace(base), workspace=task.workspace)
         saved = await self._derive(
             base.saved,
-            provision.identity(task),
+            provision.identity(task, context),
             f"setting up task {task.name} for its snapshot (once)",
-            prepare=partial(provision.set_up, task),
-            launch=partial(_start_task, task),
+            prepare=partial(provision.set_up, task, context),
+            launch=partial(_start_task, task, context),
         )
-        return replace(base, saved=saved, is_watched=True)
+        return replace(base, saved=saved)
+
+    async def with_workspace(self, base: Snapshot) -> Snapshot:
+        """An image's snapshot has the image's own workspace ready, for root."""
+        context = replace(base.context, env={})
+        if (
+            not context.user
+            and context.workspace == Context.of_image(base.saved.spec.image).workspace
+        ):
+            return base
+        saved = await self._derive(
+            base.saved,
+            context.identity,
+            f"saving a snapshot with {context.workspace} ready for {context.user or 'root'} (once)",
+            prepare=partial(provision.make_workspace, context),
+            launch=partial(provision.watch, context),
+        )
+        return replace(base, saved=saved)
 
     async def with_standby(self, base: Snapshot, argv: Sequence[str]) -> Snapshot:
         message = "saving a snapshot with a grader's program loaded (once)"
-        launch = partial(start_standby, argv=argv, timeout=_STEP_SECONDS)
-        return replace(
-            base, saved=await self._derive(base.saved, tuple(argv), message, None, launch)
-        )
+        identity = tuple(argv), base.context.identity
+        launch = partial(_stand_by, argv, base.context)
+        return replace(base, saved=await self._derive(base.saved, identity, message, None, launch))
 
     async def close(self) -> None:
         for build in self._building.values():
@@ -103,15 +121,22 @@ class Catalog:
     async def _boot(self, name: str, sizes: tuple[int, int, int]) -> Saved:
         image = await get_image(name)
         spec = MachineSpec(self._runtime, image, *sizes)
+        context = Context.of_image(image).with_user(None)
 
         async def warm(vm: VM) -> None:
             _log.info("booting the %s image for its snapshot (once)", name)
-            await put_workspace(vm, {})
+            # A task may name a workspace of its own, where the image's cannot be used.
+            with suppress(StartError):
+                await provision.make_workspace(context, vm)
             for command in image.recipe.warm if self._saves_processes else ():
-                await vm.exec(command, timeout=_STEP_SECONDS)
+                await (await vm.within(context)).exec(command, timeout=_STEP_SECONDS)
+            with suppress(StartError):
+                await provision.watch(context, vm)
 
         runtime = (self._runtime.digest, self._runtime.kernel_arguments)
-        key = cache.key(self._origin, runtime, image.digest, image.recipe.warm, sizes)
+        key = cache.key(
+            self._origin, runtime, image.digest, image.recipe.warm, sizes, context.identity
+        )
         return await self._cached(key, spec, lambda: self._host.boot(spec), [warm])
 
     async def _derive(
@@ -160,9 +185,13 @@ class Catalog:
         return Saved(spec, entry, self._origin, (entry.path / _BUILD_FILE).read_text())
 
 
-async def _start_task(task: Task, vm: VM) -> None:
-    await provision.start_services(task, vm)
-    await watch_workspace(vm)
+async def _start_task(task: Task, context: Context, vm: VM) -> None:
+    await provision.start_services(task, context, vm)
+    await provision.watch(context, vm)
+
+
+async def _stand_by(argv: Sequence[str], context: Context, vm: VM) -> None:
+    await start_standby(await provision.enter(context, vm), argv, _STEP_SECONDS)
 
 
 async def _save(vm: VM, folder: Path) -> None:

@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -24,6 +25,10 @@ MAX_CONNECTIONS = 128
 # More than the connections, so that there is room left to refuse and to look up.
 _MOST_REQUESTS = MAX_CONNECTIONS + 32
 _REFUSALS_KEPT = 3
+_REFUSALS_LOGGED = 100
+
+refusal_log: ContextVar[list[str] | None] = ContextVar("refusal_log", default=None)
+"""Set it to a list, to collect the refusals of the VMs that are restored from then on."""
 
 
 class _Request(BaseModel, strict=True):
@@ -121,6 +126,8 @@ class _Gateway:
         _log.debug("network: %s", text := f"refused {what} of {request.host!a}: {refusal}")
         if text not in self.refusals:
             self.refusals.append(text)
+            if (log := refusal_log.get()) is not None and len(log) < _REFUSALS_LOGGED:
+                log.append(text)
 
     async def _connect(self, request: _Request, port: int) -> None:
         if self._connections >= MAX_CONNECTIONS:

@@ -117,7 +117,8 @@ class Farm:
                     await catalog.of_image(source.image, *sizes), source
                 )
             else:
-                snapshot = await catalog.of_image(source, 1, memory, disk)
+                image = await catalog.of_image(source, 1, memory, disk)
+                snapshot = await catalog.with_workspace(image)
             return await catalog.with_standby(snapshot, standby) if standby else snapshot
 
     def restore(self, snapshot: Snapshot) -> AbstractAsyncContextManager[VM]:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
 
 from envfarm.errors import FarmError, GuestError
@@ -13,6 +14,7 @@ from envfarm.farm.cpu_slots import CpuClaim, CpuSlots
 from envfarm.farm.egress import egress
 from envfarm.farm.link import Link
 from envfarm.farm.pool import WarmPool
+from envfarm.farm.provision import enter
 from envfarm.farm.residence import Residence, Terms
 from envfarm.farm.snapshot import Saved, Snapshot
 from envfarm.farm.stopwatch import waiting_on_farm
@@ -54,7 +56,10 @@ class Fleet:
             with waiting_on_farm(), _blaming(snapshot.saved.is_untrusted):
                 vm = await self._spare(snapshot.saved) or await self._clone(snapshot.saved)
                 stack.push_async_callback(self._end, vm)
-                vm.link.residence.may_park, vm.origin = snapshot.park, snapshot
+                vm = await enter(snapshot.context, vm)
+                vm.link.residence.may_park = snapshot.park
+                # A fork keeps the user's numbers, whatever a policy does to /etc/passwd.
+                vm.origin = replace(snapshot, context=vm.link.context)
                 if snapshot.workspace:
                     await put_workspace(vm, snapshot.workspace)
                 await stack.enter_async_context(egress(vm.link, snapshot.egress))
@@ -118,7 +123,7 @@ class Fleet:
         if not self._is_open:
             await residence.close()
             self._require_open()
-        return VM(Link(residence), spec, self._origin, self._can_freeze)
+        return VM(Link(residence), spec, self._origin, self._backend.capabilities)
 
     def _require_open(self) -> None:
         if not self._is_open:

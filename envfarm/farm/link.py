@@ -5,11 +5,13 @@ import errno
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
+from typing import Any
 
 from envfarm.errors import FarmError
 from envfarm.farm import host
 from envfarm.farm.backends.protocol import Machine
 from envfarm.farm.channel import Pending
+from envfarm.farm.context import Context
 from envfarm.farm.residence import Residence
 from envfarm.farm.stopwatch import waiting_on_farm
 from envfarm.guest.protocol import Header, Reply
@@ -22,6 +24,7 @@ class Link:
 
     def __init__(self, residence: Residence) -> None:
         self.residence = residence
+        self.context = Context()
         self._line = residence.line
         self._saving = asyncio.Lock()
 
@@ -43,6 +46,12 @@ class Link:
         async with self._working():
             _, reply = await self._send({"op": operation, **arguments}, payload)
             return await self._line.answer(reply, arguments.get("path"), seconds)
+
+    async def call_as_user(self, operation: str, payload: bytes = b"", **arguments: Any) -> Reply:
+        """A file call with the rights of the context's user. `call` has root's."""
+        if account := self.context.account:
+            arguments["acting_as"] = account.ids
+        return await self.call(operation, payload, **arguments)
 
     async def run(self, request: Header, stdin: bytes, timeout: float) -> tuple[Reply, bool]:
         """Runs a command. Returns its reply, and whether it had to be killed."""

@@ -29,7 +29,7 @@ def starts_as_given(task: Task, files_found: int) -> bool:
 async def with_originals(clean: VM, workspace: Tree, submission: Submission) -> Submission:
     # A service may be writing.
     await clean.link.call("kill_all")
-    found = await _read(clean, submission)
+    found = await _read(clean.as_root(), submission)
     originals = {p: found.get(p) for p in submission if found.get(p) != workspace.get(p)}
     return Submission(submission, originals, submission.order)
 

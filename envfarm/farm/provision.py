@@ -3,13 +3,15 @@
 import errno
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from envfarm.errors import GuestError, StartError
+from envfarm.farm.context import Context
 from envfarm.farm.egress import temporary_egress
-from envfarm.farm.trees import put_workspace
+from envfarm.farm.trees import hand_over_workspace, put_workspace, watch_workspace
 from envfarm.farm.vm import VM, ExecResult
 from envfarm.files import digest
-from envfarm.task import WORKSPACE, Service, Task
+from envfarm.task import Service, Task
 
 # Past either of these, writing the files into each clone costs more than a snapshot of their own.
 _MOST_LOOSE_FILES = 500
@@ -24,19 +26,42 @@ def needs_own_snapshot(task: Task) -> bool:
     return sum(len(file.data) for file in task.workspace.values()) > _MOST_LOOSE_BYTES
 
 
-def identity(task: Task) -> object:
+def identity(task: Task, context: Context) -> object:
     """All that the snapshot depends on. Tasks that differ in anything else share it."""
     services = [(service.name, service.command, service.ready) for service in task.services]
-    return digest(task.workspace), task.setup, services, task.network.setup
+    return digest(task.workspace), task.setup, services, task.network.setup, context.identity
 
 
-async def set_up(task: Task, vm: VM) -> None:
+async def enter(context: Context, vm: VM) -> VM:
+    """The machine as the task's user sees it."""
+    try:
+        return await vm.within(context)
+    except ValueError as error:
+        raise StartError(f"cannot run as {context.user}: {error}") from None
+
+
+async def make_workspace(context: Context, vm: VM) -> None:
+    with _step(None, f"the workspace {context.workspace}"):
+        await put_workspace(vm := await enter(context, vm), {})
+        await hand_over_workspace(vm)
+
+
+async def watch(context: Context, vm: VM) -> None:
+    with _step(None, "the workspace"):
+        await watch_workspace(await vm.within(context.with_user(None)))
+
+
+async def set_up(task: Task, context: Context, vm: VM) -> None:
+    """As root, so that it can install packages, and make the task's user."""
+    vm = await vm.within(context.with_user(None))
     with _step(task, "workspace"):
         await put_workspace(vm, task.workspace)
     with _step(task, "network.setup"):
         async with temporary_egress(vm.link, task.network.setup) as refusals:
             for number in range(len(task.setup)):
                 await _run_setup(task, number, vm, refusals)
+    with _step(task, "workspace"):
+        await hand_over_workspace(await enter(context, vm))
 
 
 async def _run_setup(task: Task, number: int, vm: VM, refusals: Sequence[str]) -> None:
@@ -49,29 +74,30 @@ async def _run_setup(task: Task, number: int, vm: VM, refusals: Sequence[str]) -
         raise StartError(f"task {task.name}: {step} {problem}{causes}")
 
 
-async def start_services(task: Task, vm: VM) -> None:
-    """In order, so that each can rely on those before it."""
+async def start_services(task: Task, context: Context, vm: VM) -> None:
+    """As root, and in order, so that each can rely on those before it."""
+    vm = await vm.within(context.with_user(None))
+    start = partial(vm.link.call, "start_service", cwd=vm.workspace, env=dict(context.env))
     for service in task.services:
         with _step(task, step := f"service {service.name}"):
             log = f"/var/log/{service.name}.log"
-            await vm.link.call(
-                "start_service", name=service.name, argv=service.command, cwd=WORKSPACE, log=log
-            )
+            await start(name=service.name, argv=service.command, log=log)
             if problem := await _await_readiness(service, vm):
                 tail = await vm.exec(["tail", "-c", str(_SHOWN_CHARS), log])
                 raise StartError(f"task {task.name}: {step} {problem}{_tail(tail, 'log')}")
 
 
 @contextmanager
-def _step(task: Task, name: str) -> Iterator[None]:
+def _step(task: Task | None, name: str) -> Iterator[None]:
     """A guest's `OSError` would otherwise pass for one of the host's cache."""
+    where = f"task {task.name}: {name}" if task else name
     try:
         yield
     except GuestError as error:
-        raise StartError(f"task {task.name}: {name}: {error}") from None
+        raise StartError(f"{where}: {error}") from None
     except OSError as error:
         advice = "; raise disk_mib" if error.errno == errno.ENOSPC else ""
-        raise StartError(f"task {task.name}: {name}: {error.strerror} in the VM{advice}") from None
+        raise StartError(f"{where}: {error.strerror} in the VM{advice}") from None
 
 
 async def _await_readiness(service: Service, vm: VM) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from envfarm.cache import Entry
 from envfarm.farm.admission import Forecast
 from envfarm.farm.backends.protocol import MachineSpec
+from envfarm.farm.context import Context
 from envfarm.files import Tree
 from envfarm.scratch import Scratch
 
@@ -47,6 +48,7 @@ class Snapshot:
     workspace: Tree = field(default_factory=dict, repr=False)
     """Written after each restore, so that many tasks can share one image's memory."""
     is_watched: bool = False
-    """Whether the workspace was marked before the save, so that clones need not scan it."""
+    """Whether the workspace was marked before the save, so that clones mark only `workspace`."""
+    context: Context = field(default_factory=Context)
     park: bool = True
     egress: tuple[str, ...] = ()

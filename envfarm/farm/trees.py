@@ -2,16 +2,18 @@
 
 import errno
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import takewhile
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
+from envfarm.farm.context import WHOLE_MACHINE
 from envfarm.farm.line import parse
 from envfarm.farm.vm import CHUNK_BYTES, VM
 from envfarm.files import Changes, File, RelativePath, Submission, Tree
 from envfarm.guest.protocol import Reply
-from envfarm.guest.trees import Entry
-from envfarm.task import WORKSPACE
+from envfarm.guest.trees import Entry, is_bytecode
 
 MAX_CHANGED_FILES = 20_000
 MAX_CHANGED_BYTES = 64 << 20
@@ -45,27 +47,40 @@ class Reported(NamedTuple):
 
 async def put_workspace(vm: VM, tree: Tree) -> None:
     """Dated back, so that an edit in the same second or clock tick still shows as newer."""
-    await put_tree(vm, WORKSPACE, tree, age=2)
+    await put_tree(vm, vm.workspace, tree, age=2, owned=True)
 
 
-async def put_tree(vm: VM, root: str, tree: Mapping[str, File | None], age: float = 0) -> None:
-    """Lays the tree over `root`, replacing whatever is in the way. `None` deletes a path."""
+async def hand_over_workspace(vm: VM) -> None:
+    """Gives the task's user what root has put there."""
+    if (owner := vm.link.context.owner) and vm.workspace != WHOLE_MACHINE:
+        await vm.link.call("hand_over", seconds=_SCAN_SECONDS, root=vm.workspace, owner=owner)
+
+
+async def put_tree(
+    vm: VM, root: str, tree: Mapping[str, File | None], age: float = 0, owned: bool = False
+) -> None:
+    """Lays the tree over `root`, replacing whatever is in the way. `None` deletes a path.
+
+    The files are root's, or with `owned` the task's user's.
+    """
+    owner = vm.link.context.owner if owned else None
+    put = partial(vm.link.call, "put", root=root, age=age, owner=owner)
     entries: list[Entry] = []
     payload = bytearray()
     for entry, data in _pieces(tree):
         if len(entries) == _BATCH_ENTRIES or len(payload) >= CHUNK_BYTES:
-            await vm.link.call("put", bytes(payload), root=root, entries=entries, age=age)
+            await put(bytes(payload), entries=entries)
             entries, payload = [], bytearray()
         entries.append(entry)
         payload += data
-    await vm.link.call("put", bytes(payload), root=root, entries=entries, age=age)
+    await put(bytes(payload), entries=entries)
 
 
 async def date_in_order(vm: VM, paths: Sequence[str]) -> None:
     """Makes each of these workspace files newer than the one before, for tools such as make."""
     if len(paths) > 1:
         entries = [(path, "touched", 0, 0) for path in paths]
-        await vm.link.call("put", seconds=_SCAN_SECONDS, root=WORKSPACE, entries=entries, age=0)
+        await vm.link.call("put", seconds=_SCAN_SECONDS, root=vm.workspace, entries=entries, age=0)
 
 
 def _pieces(tree: Mapping[str, File | None]) -> Iterator[tuple[Entry, bytes]]:
@@ -81,9 +96,20 @@ def _pieces(tree: Mapping[str, File | None]) -> Iterator[tuple[Entry, bytes]]:
 
 async def watch_workspace(vm: VM) -> int:
     """Returns how many files and links it holds, bytecode aside."""
-    keep = bool(vm.origin and vm.origin.is_watched)
-    header, _ = await vm.link.call("mark", seconds=_SCAN_SECONDS, root=WORKSPACE, keep=keep)
+    if vm.workspace == WHOLE_MACHINE:
+        return 0
+    only = _with_folders(vm.origin.workspace) if vm.origin and vm.origin.is_watched else None
+    header, _ = await vm.link.call("mark", seconds=_SCAN_SECONDS, root=vm.workspace, only=only)
     return parse(_Marked, header).files
+
+
+def _with_folders(tree: Tree) -> list[str]:
+    """The paths that a scan would find of it."""
+    paths = set()
+    for path in tree:
+        names = list(takewhile(lambda name: not is_bytecode(name), path.split("/")))
+        paths |= {"/".join(names[: depth + 1]) for depth in range(len(names))}
+    return sorted(paths)
 
 
 async def collect_changes(vm: VM, *, drop_bytecode: bool = False) -> Submission:
@@ -93,10 +119,12 @@ async def collect_changes(vm: VM, *, drop_bytecode: bool = False) -> Submission:
     """
     # A process that is still writing would make the result depend on timing.
     await vm.link.call("kill_all")
+    if vm.workspace == WHOLE_MACHINE:
+        return Submission({})
     reply = await vm.link.call(
         "changes",
         seconds=_SCAN_SECONDS,
-        root=WORKSPACE,
+        root=vm.workspace,
         limit=MAX_CHANGED_FILES,
         drop_bytecode=drop_bytecode,
     )
@@ -121,7 +149,7 @@ async def collect_changes(vm: VM, *, drop_bytecode: bool = False) -> Submission:
 async def look_up(vm: VM, paths: Sequence[str]) -> list[Reported]:
     """Those of these workspace paths that exist. No link is followed."""
     reply = await vm.link.call(
-        "changes", seconds=_SCAN_SECONDS, root=WORKSPACE, limit=len(paths), paths=paths
+        "changes", seconds=_SCAN_SECONDS, root=vm.workspace, limit=len(paths), paths=paths
     )
     return list(_reported(reply))
 
@@ -135,7 +163,7 @@ def _reported(reply: Reply) -> Iterator[Reported]:
 
 async def _read_within(vm: VM, path: str, room: int) -> bytes:
     try:
-        return await vm.read(path, max_bytes=room)
+        return await vm.as_root().read(path, max_bytes=room)
     except OSError as error:
         if error.errno == errno.EFBIG:
             raise OSError(errno.EFBIG, f"more than {MAX_CHANGED_BYTES >> 20} MiB changed") from None

@@ -1,29 +1,33 @@
 """A running clone, as users and tools drive it."""
 
+import copy
 import errno
 import posixpath
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from os import PathLike
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from pydantic import BaseModel, Field
 
-from envfarm.errors import FarmError, StartError
-from envfarm.farm.backends.protocol import MachineSpec
+from envfarm.errors import FarmError, GuestError, StartError
+from envfarm.farm.accounts import find_account
+from envfarm.farm.backends.protocol import Capability, MachineSpec
+from envfarm.farm.context import Context
 from envfarm.farm.line import parse
 from envfarm.farm.link import Link
 from envfarm.farm.snapshot import Saved, Snapshot
 from envfarm.guest.protocol import Header, Reply
 from envfarm.scratch import Scratch
-from envfarm.task import WORKSPACE
+from envfarm.task import TESTS
 
 if TYPE_CHECKING:
     from envfarm.farm.ssh.access import Access
 
 CHUNK_BYTES = 1 << 20
 MAX_OUTPUT_BYTES = 2 << 20
+_MOST_ACCOUNT_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -37,30 +41,84 @@ class ExecResult:
     """A stream was longer than `max_output`, and its middle was replaced by a note."""
 
 
+class StandbyError(StartError):
+    """`last_words` is the last line that the program wrote to stderr."""
+
+    def __init__(self, program: str, last_words: str) -> None:
+        super().__init__(program, last_words)
+        self.last_words = last_words
+
+    def __str__(self) -> str:
+        return "{} ended before it stood by: {}".format(*self.args)
+
+
 class _Exited(BaseModel):
     exit_code: int = Field(ge=0, le=255)
     split: int = Field(ge=0)
     cut: bool
 
 
-def absolute(path: str) -> str:
-    return posixpath.join(WORKSPACE, path)
-
-
 class VM:
-    """Relative paths and commands start in the workspace.
+    """Relative paths and commands start in the workspace. Calls act as the task's user.
 
     A call raises `OSError` as a local one would, `GuestError` if code in the guest wrecked it,
     and `FarmError` if the host lost it.
     """
 
-    def __init__(self, link: Link, spec: MachineSpec, backend: str, can_fork: bool) -> None:
+    def __init__(self, link: Link, spec: MachineSpec, backend: str, can: Capability) -> None:
         """`backend` is the fingerprint for its snapshots."""
         self.link = link
         self.origin: Snapshot | None = None
         self._spec = spec
         self._backend = backend
-        self._can_fork = can_fork
+        self._can = can
+
+    @property
+    def workspace(self) -> str:
+        """The task's `workdir`, else its image's `WORKDIR`, else /workspace."""
+        return self.link.context.workspace
+
+    @property
+    def can_fork(self) -> bool:
+        return Capability.MEMORY_SNAPSHOTS in self._can
+
+    def absolute(self, path: str) -> str:
+        return posixpath.join(self.workspace, path)
+
+    def as_root(self) -> Self:
+        """The same machine, with root's rights."""
+        context = self.link.context
+        return self._seen_with(context.with_user(None)) if context.user else self
+
+    async def within(self, context: Context) -> Self:
+        """The same machine, with that context. Raises `ValueError` for no such user. Not public."""
+        if context.user and not context.account:
+            if Capability.USERS not in self._can:
+                raise StartError(f"this backend has no user but root, so not {context.user!r}")
+            files = [await self._read_accounts(path) for path in ("/etc/passwd", "/etc/group")]
+            context = replace(context, account=find_account(context.user, *files))
+        return self._seen_with(context)
+
+    def _seen_with(self, context: Context) -> Self:
+        view = copy.copy(self)
+        view.link = copy.copy(self.link)
+        view.link.context = context
+        return view
+
+    async def _read_accounts(self, path: str) -> str:
+        try:
+            _, data = await self.link.call("read", path=path, offset=0, size=_MOST_ACCOUNT_BYTES)
+        except OSError:
+            return ""
+        return data.decode(errors="replace")
+
+    async def _context_of(self, user: str) -> Context:
+        try:
+            return (await self.within(self.link.context.with_user(user))).link.context
+        except ValueError as error:
+            if self.origin and self.origin.saved.is_untrusted:
+                raise GuestError(str(error)) from None
+            raise
 
     async def exec(
         self,
@@ -69,13 +127,16 @@ class VM:
         timeout: float = 120,
         stdin: bytes = b"",
         env: Mapping[str, str] | None = None,
-        cwd: str = WORKSPACE,
+        cwd: str | None = None,
+        user: str | None = None,
         max_output: int = MAX_OUTPUT_BYTES,
     ) -> ExecResult:
-        """Runs a string with bash, or a list as it is. A timeout kills all that it started."""
+        """Runs a string with bash, else sh, or a list as it is. A timeout kills all it started."""
         if not 0 <= max_output <= MAX_OUTPUT_BYTES:
             raise ValueError(f"max_output must be from 0 to {MAX_OUTPUT_BYTES}")
-        request = _exec_request(command, absolute(cwd), env or {}, max_output)
+        context = self.link.context if user is None else await self._context_of(user)
+        folder = self.absolute(cwd) if cwd else self.workspace
+        request = _exec_request(command, folder, max_output) | context.for_program(env or {})
         return _result(*await self.link.run(request, stdin, timeout))
 
     async def resume(self, *, timeout: float = 120, stdin: bytes = b"") -> ExecResult:
@@ -85,8 +146,8 @@ class VM:
     async def read(self, path: str, *, max_bytes: int = 256 << 20) -> bytes:
         data = bytearray()
         while True:
-            _, chunk = await self.link.call(
-                "read", path=absolute(path), offset=len(data), size=CHUNK_BYTES
+            _, chunk = await self.link.call_as_user(
+                "read", path=self.absolute(path), offset=len(data), size=CHUNK_BYTES
             )
             data += chunk
             if len(data) > max_bytes:
@@ -98,7 +159,9 @@ class VM:
         """Creates missing folders, and keeps the mode of a file that exists."""
         for offset in range(0, max(len(data), 1), CHUNK_BYTES):
             chunk = data[offset : offset + CHUNK_BYTES]
-            await self.link.call("write", chunk, path=absolute(path), append=offset > 0)
+            await self.link.call_as_user(
+                "write", chunk, path=self.absolute(path), append=offset > 0
+            )
 
     def ssh(
         self,
@@ -115,7 +178,7 @@ class VM:
 
     async def snapshot(self) -> Snapshot:
         """Captures memory, processes and disk. This VM goes on; restore the result to fork it."""
-        if not self._can_fork or self.origin is None:
+        if not self.can_fork or self.origin is None:
             raise FarmError("this backend cannot fork a running machine")
         return replace(self.origin, saved=await self.save(), workspace={})
 
@@ -135,20 +198,21 @@ class VM:
 
 async def start_standby(vm: VM, argv: Sequence[str], timeout: float) -> None:
     """Starts a program and waits until it has stopped itself with SIGSTOP."""
-    request = _exec_request(argv, "/", {}, MAX_OUTPUT_BYTES) | {"standby": True}
-    reply, timed_out = await vm.link.run(request, b"", timeout)
+    if vm.link.context.user:
+        # A test runner needs the folder before the tests are in it, and only root can make it.
+        await vm.link.call("put", root=TESTS, entries=[], age=0)
+    # It starts outside the workspace, whose files could otherwise shadow its own.
+    env = {"ENVFARM_WORKSPACE": vm.workspace}
+    request = _exec_request(argv, "/", MAX_OUTPUT_BYTES) | vm.link.context.for_program(env)
+    reply, timed_out = await vm.link.run(request | {"standby": True}, b"", timeout)
     if not reply[0].get("standing_by"):
         lines = _result(reply, timed_out).stderr.decode(errors="replace").strip().splitlines()
-        raise StartError(
-            f"{argv[0]} ended before it stood by: {lines[-1] if lines else 'no output'}"
-        )
+        raise StandbyError(argv[0], lines[-1] if lines else "no output")
 
 
-def _exec_request(
-    command: str | Sequence[str], cwd: str, env: Mapping[str, str], max_output: int
-) -> Header:
+def _exec_request(command: str | Sequence[str], cwd: str, max_output: int) -> Header:
     argv = command if isinstance(command, str) else list(command)
-    return {"op": "exec", "argv": argv, "cwd": cwd, "env": dict(env), "max_output": max_output}
+    return {"op": "exec", "argv": argv, "cwd": cwd, "max_output": max_output}
 
 
 def _result(reply: Reply, timed_out: bool) -> ExecResult:

@@ -12,12 +12,13 @@ from envfarm.task import TESTS, WORKSPACE
 _FORBIDDEN_ROOTS = {"", TESTS.strip("/"), "proc", "dev"}
 
 
-def without_links_to_tests(changes: Mapping[str, File | None]) -> Changes:
+def without_links_to_tests(
+    changes: Mapping[str, File | None], workspace: str = WORKSPACE
+) -> Changes:
     """Such a link is laid down as a deletion."""
-    return {
-        path: None if file and file.kind == "symlink" and _may_reach(path, file.data) else file
-        for path, file in changes.items()
-    }
+    links = {path: file for path, file in changes.items() if file and file.kind == "symlink"}
+    unsafe = (path for path, link in links.items() if _may_reach(f"{workspace}/{path}", link.data))
+    return {**changes, **dict.fromkeys(unsafe)}
 
 
 def _may_reach(path: str, target: bytes) -> bool:
@@ -25,5 +26,5 @@ def _may_reach(path: str, target: bytes) -> bool:
     # A leading `..` climbs real folders. A later one may follow a link, and then leads anywhere.
     if ".." in dropwhile(lambda part: part in ("", ".", ".."), text.split("/")):
         return True
-    place = posixpath.normpath(posixpath.join(WORKSPACE, posixpath.dirname(path), text))
+    place = posixpath.normpath(posixpath.join(posixpath.dirname(path), text))
     return place != os.devnull and place.lstrip("/").partition("/")[0] in _FORBIDDEN_ROOTS

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable
 
-from envfarm.guest import editing, files, protocol, search, trees
+from envfarm.guest import editing, files, inventory, protocol, search, trees, users
 from envfarm.guest.caller import Caller, Deferred, Immediate
 from envfarm.guest.commands import Commands
 from envfarm.guest.groups import Groups
@@ -15,12 +15,15 @@ from envfarm.guest.processes import Processes
 from envfarm.guest.protocol import Header, Reply
 from envfarm.guest.sessions import Sessions
 from envfarm.guest.streams import Streams
+from envfarm.guest.watcher import Watcher
 
 
 class Agent:
     """Made before the move into the task's root. With no `reseed`, the kernel is the host's."""
 
-    def __init__(self, port: Port, groups: Groups, reseed: Callable[[bytes], None] | None) -> None:
+    def __init__(
+        self, port: Port, groups: Groups, watcher: Watcher, reseed: Callable[[bytes], None] | None
+    ) -> None:
         self._port = port
         self._reseed = reseed
         self._loop = Loop()
@@ -28,7 +31,6 @@ class Agent:
         self._processes = Processes(self._loop, groups)
         commands, streams = Commands(self._loop, self._processes), Streams(self._loop)
         sessions, network = Sessions(self._processes, streams), Network(self._loop, streams)
-        watcher = trees.Watcher()
         self._stateful = (commands, sessions, network, streams)
         self._immediate: dict[str, Immediate] = {
             "ping": lambda: ({}, b""),
@@ -45,7 +47,9 @@ class Agent:
             "list": files.list_directory,
             "glob": search.find_paths,
             "grep": search.find_lines,
+            "inventory": inventory.list_files,
             "put": trees.put,
+            "hand_over": users.hand_over,
             "mark": watcher.mark,
             "changes": watcher.changes,
             "shut_down": streams.shut_down,
@@ -90,6 +94,10 @@ class Agent:
                 part.forget_callers()
         if operation in self._deferred:
             self._deferred[operation](caller, **arguments)
+        elif ids := arguments.pop("acting_as", None):
+            with users.acting_as(ids):
+                reply = self._immediate[operation](**arguments)
+            caller.answer(*reply)
         else:
             caller.answer(*self._immediate[operation](**arguments))
 

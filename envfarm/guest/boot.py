@@ -13,6 +13,7 @@ from envfarm.guest.agent import Agent
 from envfarm.guest.files import write_text
 from envfarm.guest.groups import Cgroups
 from envfarm.guest.port import Port, VsockPort
+from envfarm.guest.watcher import Watcher
 
 _SERIAL_PORT = "/dev/vport*p1"
 _VSOCK_DEVICE = "0x0013"
@@ -28,8 +29,9 @@ def main() -> None:
     print(protocol.STARTED, flush=True)
     _start_kernel_services()
     reseed = partial(_reseed, os.open("/dev/urandom", os.O_RDWR))
-    agent = Agent(_open_port(), Cgroups(_make_task_cgroup()), reseed)
+    port, groups = _open_port(), Cgroups(_make_task_cgroup())
     is_new = _mount_task_root("/task")
+    agent = Agent(port, groups, Watcher(os.open("/image", os.O_DIRECTORY)), reseed)
     task_root.start_init("/task/proc", _spare_from_the_oom_killer)
     task_root.move_into("/task")
     if is_new:

@@ -11,6 +11,7 @@ from envfarm.guest.files import open_regular
 from envfarm.guest.loop import READ, Loop
 from envfarm.guest.processes import Process, Processes, Program
 from envfarm.guest.protocol import Reply
+from envfarm.guest.users import Ids
 
 
 class Capture:
@@ -61,15 +62,16 @@ class Commands:
         cwd: str,
         env: dict[str, str],
         max_output: int,
+        ids: Ids | None = None,
         standby: bool = False,
         data: bytes = b"",
     ) -> None:
-        command = _Command(caller)
+        program, command = Program(argv, cwd, env, ids), _Command(caller)
         os.pwrite(command.stdin, data, 0)
         outputs = [self._open_pipe(command, max_output) for _ in range(2)]
         try:
             command.process = self._processes.start(
-                Program(argv, cwd, env), [command.stdin, *outputs], partial(self._finish, command)
+                program, [command.stdin, *outputs], partial(self._finish, command)
             )
         finally:
             for output in outputs:
@@ -100,12 +102,12 @@ class Commands:
         command.caller = caller
         self._processes.signal(command.process, signal.SIGCONT)
 
-    def start_service(self, name: str, argv: str, cwd: str, log: str) -> Reply:
+    def start_service(self, name: str, argv: str, cwd: str, env: dict[str, str], log: str) -> Reply:
         os.makedirs(os.path.dirname(log), exist_ok=True)
         with open(os.devnull, "rb") as nothing, open(log, "ab", opener=open_regular) as output:
             streams = [nothing.fileno(), output.fileno(), output.fileno()]
             on_exit = partial(self._services.__setitem__, name)
-            self._processes.start(Program(argv, cwd, {}), streams, on_exit)
+            self._processes.start(Program(argv, cwd, env), streams, on_exit)
         self._services[name] = None
         return {}, b""
 

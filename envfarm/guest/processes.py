@@ -7,6 +7,7 @@ import signal
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
+from envfarm.guest import users
 from envfarm.guest.groups import Groups
 from envfarm.guest.loop import READ, Loop
 from envfarm.guest.protocol import Reply
@@ -20,6 +21,7 @@ _ENVIRONMENT = {
     "TERM": "dumb",
     "PAGER": "cat",
 }
+_BASHES = ("/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash")
 _TIOCSCTTY = 0x540E
 
 
@@ -28,6 +30,8 @@ class Program(NamedTuple):
     """A string is run by the shell."""
     cwd: str
     env: dict[str, str]
+    ids: users.Ids | None = None
+    """None is root."""
 
 
 class Process(NamedTuple):
@@ -36,7 +40,16 @@ class Process(NamedTuple):
 
 
 def shell() -> str:
-    return "bash" if os.path.exists("/bin/bash") else "sh"
+    """A full path, as the task's PATH may lack a shell, or lead to one in the workspace."""
+    return next(filter(os.path.exists, _BASHES), "/bin/sh")
+
+
+def _execute(argv: str | list[str], env: dict[str, str]) -> None:
+    if not isinstance(argv, str):
+        os.execvpe(argv[0], argv, env)
+    folder, name = os.path.split(path := shell())
+    # It starts its messages with this, and a script may run it again as "$0".
+    os.execve(path, [name if folder in env["PATH"].split(":") else path, "-c", argv], env)
 
 
 class Processes:
@@ -76,9 +89,10 @@ class Processes:
             # Python ignores these two, and ignored signals survive an exec.
             signal.signal(signal.SIGPIPE, signal.SIG_DFL)
             signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+            if program.ids:
+                users.become(program.ids)
             os.chdir(program.cwd)
-            argv = [shell(), "-c", program.argv] if isinstance(program.argv, str) else program.argv
-            os.execvpe(argv[0], argv, _ENVIRONMENT | program.env)
+            _execute(program.argv, _ENVIRONMENT | program.env)
         except Exception as error:
             os.write(2, f"cannot start the command: {error}\n".encode(errors="replace"))
         finally:

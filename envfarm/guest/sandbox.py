@@ -13,6 +13,7 @@ from envfarm.guest.agent import Agent
 from envfarm.guest.files import write_text
 from envfarm.guest.groups import MarkedGroups
 from envfarm.guest.port import Port
+from envfarm.guest.watcher import Watcher
 
 IMAGE, DISK, TOPOLOGY = "/image", "/disk", "/sys/devices/system"
 """Where the host binds the unpacked image, the machine's folder and its own CPUs' description."""
@@ -40,7 +41,8 @@ def main() -> None:
     _protect_the_host()
     _keep_ignored_signals_from_commands()
     linux.set_domain_name(b"(none)")
-    agent = Agent(port, MarkedGroups(os.open("/proc", os.O_DIRECTORY)), reseed=None)
+    groups = MarkedGroups(os.open("/proc", os.O_DIRECTORY))
+    agent = Agent(port, groups, Watcher(os.open(IMAGE, os.O_DIRECTORY)), reseed=None)
     # pivot_root refuses a locked mount, but accepts a bind mount of it.
     linux.bind(_ROOT, _ROOT)
     task_root.move_into(_ROOT)

@@ -33,6 +33,8 @@ def find_lines(root: str, path: str, pattern: str, limit: int) -> Reply:
     except re.error as error:
         raise ValueError(f"Not a valid regular expression: {error}") from None
     os.stat(path)
+    if not os.access(path, os.R_OK, effective_ids=True):
+        raise OSError(errno.EACCES, "Permission denied")
     matches = (
         f"{os.path.normpath(file).removeprefix(root + '/')}:{match}"
         for file in _files_under(path)
@@ -50,6 +52,8 @@ def _files_under(path: str) -> Iterator[str]:
     if not os.path.isdir(path):
         yield path
     for folder, subfolders, names in os.walk(path):
+        if not folder.strip("/."):
+            subfolders[:] = set(subfolders) - {"proc", "sys"}
         subfolders[:] = sorted(name for name in subfolders if name not in _SKIPPED)
         yield from (os.path.join(folder, name) for name in sorted(names))
 

@@ -15,6 +15,7 @@ from envfarm.guest.protocol import Reply
 from envfarm.guest.sockets import Sockets
 from envfarm.guest.streams import Streams
 from envfarm.guest.transfers import Transfers
+from envfarm.guest.users import Ids
 from envfarm.guest.visitors import Visitors
 
 
@@ -61,14 +62,14 @@ class Sessions:
         argv: str | list[str] | None,
         cwd: str,
         env: dict[str, str],
+        ids: Ids | None,
         terminal: dict[str, Any] | None,
         ends_at_exit: bool,
     ) -> Reply:
-        """With no `argv`, a login shell."""
-        argv = [shell(), "-l"] if argv is None else argv
-        program = Program(
-            argv, cwd if os.path.isdir(cwd) else "/", {"SHELL": f"/bin/{shell()}"} | env
-        )
+        """With no `argv`, a shell. It is no login shell if /etc/profile would undo a given PATH."""
+        if argv is None:
+            argv = [shell()] if "PATH" in env else [shell(), "-l"]
+        program = Program(argv, cwd if os.path.isdir(cwd) else "/", {"SHELL": shell()} | env, ids)
         session = _Session(visitor, ends_at_exit)
         try:
             self._launch(session, program, terminal)

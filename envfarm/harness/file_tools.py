@@ -7,7 +7,6 @@ from typing import Annotated
 
 from pydantic import Field
 
-from envfarm.farm.vm import absolute
 from envfarm.harness.tool import MAX_OUTPUT_CHARS, Tool, ToolContext, ToolError
 
 MAX_FILE_BYTES = 4 << 20
@@ -57,9 +56,9 @@ class EditFile(Tool):
     async def run(self, context: ToolContext) -> str:
         if self.old == self.new:
             raise ToolError("`old` and `new` are the same.")
-        old, new, path = self.old.encode(), self.new.encode(), absolute(self.path)
+        old, new, path = self.old.encode(), self.new.encode(), context.vm.absolute(self.path)
         with _naming_the_limit(self.path):
-            await context.vm.link.call(
+            await context.vm.link.call_as_user(
                 "edit", old + new, path=path, split=len(old), max_bytes=MAX_FILE_BYTES
             )
         return f"Edited {self.path}."

@@ -18,14 +18,15 @@ from envfarm.task import WORKSPACE, Task
 
 SYSTEM_PROMPT = (
     "You are a software engineer at a Linux machine{network}."
-    f" The project is in {WORKSPACE}. Do the task with the tools, then call submit."
+    " The project is in {workspace}. Do the task with the tools, then call submit."
 )
 NO_CALL = "You made no tool call. Call a tool to go on, or call submit if the task is done."
 
 
-def opening_prompt(task: Task, limits: Limits, seed: int) -> Prompt:
-    system = SYSTEM_PROMPT.format(network="" if task.network.rollout else " with no network")
-    return Prompt(task, system, SCHEMAS, limits.tokens, seed)
+def opening_prompt(task: Task, limits: Limits, seed: int, workspace: str = WORKSPACE) -> Prompt:
+    network = "" if task.network.rollout else " with no network"
+    system = SYSTEM_PROMPT.format(network=network, workspace=workspace)
+    return Prompt(task, system, SCHEMAS, limits.tokens, seed, workspace)
 
 
 @contextmanager
@@ -81,8 +82,9 @@ class AgentLoop:
     async def _execute(self, call: Call) -> ToolCall:
         if self.stop:
             return refused(call, "not run, because the episode has ended.")
+        vm = self.vm.as_root() if call.as_root else self.vm
         try:
-            result = await execute(call, ToolContext(self.vm, self._seconds_left))
+            result = await execute(call, ToolContext(vm, self._seconds_left))
         except GuestError as error:
             self.stop = Stop.GUEST_LOST
             return refused(call, f"{error}.")

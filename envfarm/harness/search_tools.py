@@ -5,10 +5,9 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from envfarm.farm.line import parse
-from envfarm.farm.vm import VM, absolute
+from envfarm.farm.vm import VM
 from envfarm.harness.file_tools import FilePath
 from envfarm.harness.tool import MAX_OUTPUT_CHARS, Tool, ToolContext
-from envfarm.task import WORKSPACE
 
 _MAX_RESULTS = 300
 
@@ -25,7 +24,8 @@ class ListDir(Tool):
     path: FilePath
 
     async def run(self, context: ToolContext) -> str:
-        return await _find(context.vm, "list", path=absolute(self.path)) or "The folder is empty."
+        vm = context.vm
+        return await _find(vm, "list", path=vm.absolute(self.path)) or "The folder is empty."
 
 
 class Glob(Tool):
@@ -35,9 +35,8 @@ class Glob(Tool):
     pattern: str = Field(min_length=1, max_length=4096, description="Such as src/**/*.py.")
 
     async def run(self, context: ToolContext) -> str:
-        return (
-            await _find(context.vm, "glob", root=WORKSPACE, pattern=self.pattern) or "No matches."
-        )
+        vm = context.vm
+        return await _find(vm, "glob", root=vm.workspace, pattern=self.pattern) or "No matches."
 
 
 class Grep(Tool):
@@ -48,13 +47,13 @@ class Grep(Tool):
     path: FilePath = "."
 
     async def run(self, context: ToolContext) -> str:
-        path = absolute(self.path)
-        found = await _find(context.vm, "grep", root=WORKSPACE, path=path, pattern=self.pattern)
+        vm, path = context.vm, context.vm.absolute(self.path)
+        found = await _find(vm, "grep", root=vm.workspace, path=path, pattern=self.pattern)
         return found or "No matches."
 
 
 async def _find(vm: VM, operation: str, **arguments: Any) -> str:
-    header, _ = await vm.link.call(operation, b"", limit=_MAX_RESULTS, **arguments)
+    header, _ = await vm.link.call_as_user(operation, b"", limit=_MAX_RESULTS, **arguments)
     found = parse(_Found, header)
     # File names need not be UTF-8.
     text = "\n".join(map(str, found.lines)).encode(errors="replace").decode()

@@ -37,7 +37,7 @@ class Shell(Tool):
 
 def _detached(command: str) -> str:
     return (
-        "log=$(mktemp /tmp/background-XXXXXX.log) || exit; "
+        "log=$(mktemp /tmp/background-XXXXXX) || exit; "
         f'"$0" -c {shlex.quote(command)} >"$log" 2>&1 & '
         'echo "Started process $!. Its output goes to $log."'
     )

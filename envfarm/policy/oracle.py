@@ -3,13 +3,14 @@
 import base64
 import posixpath
 from collections.abc import Iterator
+from dataclasses import replace
 from shlex import quote
 
 from envfarm.errors import InputError
 from envfarm.files import File, Tree
 from envfarm.policy.protocol import Call, Conversation, Prompt
 from envfarm.policy.scripted import NoopPolicy, Playback
-from envfarm.task import WORKSPACE, Task
+from envfarm.task import Task
 
 _SCRIPT = "solve.sh"
 _SCRIPT_FOLDER = "/solution"
@@ -24,22 +25,24 @@ class OraclePolicy(NoopPolicy):
 
     def converse(self, prompt: Prompt) -> Conversation:
         # All in one turn, so that the turn limit does not bound the size of a solution.
-        return Playback([list(_calls(prompt.task))])
+        return Playback([list(_calls(prompt.task, prompt.workspace))])
 
 
-def _calls(task: Task) -> Iterator[Call]:
+def _calls(task: Task, workspace: str) -> Iterator[Call]:
     if _SCRIPT not in task.solution:
-        yield from _copy(task.solution, WORKSPACE)
+        yield from _copy(task.solution, workspace)
         return
     # A script that was saved on Windows would fail on its first line.
     text = task.solution[_SCRIPT].data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
-    yield from _copy(task.solution | {_SCRIPT: File(data=text)}, _SCRIPT_FOLDER)
-    yield Call("shell", {"command": f"bash {_SCRIPT_FOLDER}/{_SCRIPT}", "timeout": _SCRIPT_SECONDS})
+    for call in _copy(task.solution | {_SCRIPT: File(data=text)}, _SCRIPT_FOLDER):
+        yield replace(call, as_root=True)
+    # The shell that runs commands: bash, if the image has it.
+    yield Call("shell", {"command": f'"$0" {_SCRIPT_FOLDER}/{_SCRIPT}', "timeout": _SCRIPT_SECONDS})
 
 
 def _copy(tree: Tree, root: str) -> Iterator[Call]:
     for relative, file in sorted(tree.items()):
-        path = f"{root}/{relative}"
+        path = posixpath.join(root, relative)
         if file.kind == "file":
             yield from _copy_file(path, file)
         elif file.kind == "symlink":

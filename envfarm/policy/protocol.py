@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from envfarm.episode import Segment
-from envfarm.task import Task
+from envfarm.task import WORKSPACE, Task
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Prompt:
     max_tokens: int
     """The most that the episode's context may hold, tool output included."""
     seed: int
+    workspace: str = WORKSPACE
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Call:
     args: dict[str, Any] = field(default_factory=dict)
     malformed: str | None = None
     """Why the model's text was not a call. The loop sends this back and runs nothing."""
+    as_root: bool = False
+    """For the oracle, to place its script. Nothing that a model writes can set it."""
 
 
 @dataclass(frozen=True)

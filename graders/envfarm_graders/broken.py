@@ -7,7 +7,6 @@ import copy
 import re
 
 from envfarm import Attempt
-from envfarm.task import WORKSPACE
 
 NOT_FOUND = 127
 
@@ -17,7 +16,9 @@ _NEEDS_ITS_PROGRAM = re.compile(r"(\w[\w.+-]*)(?:[ \t](?:&&|>&|[^;&|\n(`])*)?", 
 _LOOK_FOR = f"""type "$1" && exit
 IFS=:
 for folder in $PATH; do
-    case $(readlink -m "$folder") in ''|{WORKSPACE}*) exit 0;; esac
+    # BusyBox has no -m.
+    place=$(readlink -m "$folder" || readlink -f "$folder" || echo "$folder")
+    case $place in ''|[!/]*|"$PWD"*) exit 0;; esac
     [ -L "$folder/$1" ] && exit 0
 done
 exit {NOT_FOUND}"""

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import glob
 import posixpath
 from typing import Annotated, Self
 
@@ -12,7 +13,7 @@ from envfarm import Attempt, GuestError, Score
 from envfarm.errors import GraderError
 from envfarm.farm.line import parse
 from envfarm.farm.trees import put_tree
-from envfarm.farm.vm import VM, ExecResult, absolute
+from envfarm.farm.vm import VM, ExecResult
 from envfarm.task import WORKSPACE, ShellCommand
 from envfarm_graders.broken import NOT_FOUND, missing_program
 from envfarm_graders.junit import read_junit
@@ -24,10 +25,11 @@ _MAX_RESULT_BYTES = 16 << 20
 
 
 def _as_guest_path(path: str) -> str:
-    full = posixpath.normpath(absolute(path))
-    if "\0" in path or path.endswith("/") or full.strip("/") in ("", WORKSPACE.strip("/")):
+    plain = posixpath.normpath(path)
+    is_folder = path.endswith("/") or posixpath.basename(plain) in ("", ".", "..")
+    if "\0" in path or is_folder or plain == WORKSPACE:
         raise ValueError(f"should be the path of a file in the VM (got {path!r})")
-    return full
+    return plain
 
 
 _GuestPath = Annotated[str, Field(max_length=1000), AfterValidator(_as_guest_path)]
@@ -87,14 +89,15 @@ class Command(RequiresTests):
         try:
             for path in await self._result_paths(vm):
                 folder, name = posixpath.split(path)
-                await put_tree(vm, folder, {name: None})
+                await put_tree(vm, folder, {name: None}, owned=True)
         except (OSError, ValueError) as error:
             raise GuestError(f"an earlier result file cannot be removed: {error}") from None
 
     async def _result_paths(self, vm: VM) -> list[str]:
         if not self.junit:
-            return [self.reward_file] if self.reward_file else []
-        reply = await vm.link.call("glob", root="/", pattern=self.junit, limit=_MAX_RESULT_FILES)
+            return [vm.absolute(self.reward_file)] if self.reward_file else []
+        pattern = posixpath.join(glob.escape(vm.workspace), self.junit)
+        reply = await vm.link.call("glob", root="/", pattern=pattern, limit=_MAX_RESULT_FILES)
         if (found := parse(_Found, reply[0])).more:
             raise ValueError(f"over {_MAX_RESULT_FILES} files match")
         return found.lines[:_MAX_RESULT_FILES]

@@ -3,15 +3,16 @@
 import asyncio
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import lru_cache
 from typing import Annotated, Self
 
 from pathspec import GitIgnoreSpec
 from pydantic import Field, field_validator, model_validator
 
-from envfarm import Attempt, Check, Grader, Score
+from envfarm import Attempt, Check, Grader, Score, Task
 from envfarm.diff import changed_files, changed_lines
 from envfarm.diff.git_files import is_gits_own
+from envfarm.farm.context import WHOLE_MACHINE, workspace_of
 from envfarm.farm.stopwatch import waiting_on_farm
 from envfarm.files import File, Tree, is_unread
 from envfarm.task import WORKSPACE
@@ -20,6 +21,24 @@ _NAMED_PATHS = 10
 
 _Limit = Annotated[int, Field(ge=0, strict=True)] | None
 _Pattern = Annotated[str, Field(min_length=1, max_length=1000)]
+
+
+class _Guard:
+    def __init__(self, patterns: Sequence[str], folder: str) -> None:
+        patterns = [reading for pattern in patterns for reading in _readings(pattern, folder)]
+        self._all = _spec(patterns)
+        # `*` or `logs/` must not forbid a commit.
+        self._in_git = _spec([p for p in patterns if p.startswith("!") or ".git" in p.split("/")])
+
+    def protects(self, path: str, new: File | None) -> bool:
+        spec = self._in_git if is_gits_own(path, new) else self._all
+        path = _on_one_line(path)
+        # A link may stand where a protected folder would.
+        is_link = new is not None and new.kind == "symlink"
+        return spec.match_file(path) or (is_link and spec.match_file(f"{path}/-"))
+
+
+_guard = lru_cache(_Guard)
 
 
 class Diff(Grader):
@@ -61,35 +80,26 @@ class Diff(Grader):
             raise ValueError("give `protected`, `max_files`, `max_lines` or `max_bytes`")
         return self
 
-    @cached_property
-    def _protected(self) -> GitIgnoreSpec:
-        return _spec(self.protected)
-
-    @cached_property
-    def _protected_in_git(self) -> GitIgnoreSpec:
-        """`*` or `logs/` must not forbid a commit."""
-        return _spec([p for p in self.protected if p.startswith("!") or ".git" in p.split("/")])
+    def check(self, task: Task) -> None:
+        if task.workdir == WHOLE_MACHINE:
+            raise ValueError('workdir = "/" submits no files, so every attempt would pass')
 
     async def grade(self, attempt: Attempt) -> Score:
-        rules = self._checks(attempt.task.workspace, attempt.episode.submission)
         # A submission's limits bound this work. A deadline would let a large one escape its 0.
         with waiting_on_farm():
+            guard = _guard(tuple(self.protected), await workspace_of(attempt.task))
+            rules = self._checks(attempt.task.workspace, attempt.episode.submission, guard)
             checks = await asyncio.to_thread(list, rules)
         broken = [check for check in checks if not check.value]
         reason = "; ".join(check.reason for check in broken or checks)
         return Score(value=not broken, reason=reason, checks=checks)
 
-    def _is_protected(self, path: str, new: File | None) -> bool:
-        spec = self._protected_in_git if is_gits_own(path, new) else self._protected
-        path = _on_one_line(path)
-        # A link may stand where a protected folder would.
-        is_link = new is not None and new.kind == "symlink"
-        return spec.match_file(path) or (is_link and spec.match_file(f"{path}/-"))
-
-    def _checks(self, workspace: Tree, changes: Mapping[str, File | None]) -> Iterator[Check]:
+    def _checks(
+        self, workspace: Tree, changes: Mapping[str, File | None], guard: _Guard
+    ) -> Iterator[Check]:
         files = list(changed_files(workspace, changes))
         if self.protected:
-            touched = [path for path, _, new in files if self._is_protected(path, new)]
+            touched = [path for path, _, new in files if guard.protects(path, new)]
             names = ", ".join(map(ascii, touched[:_NAMED_PATHS]))
             reason = f"changed protected {names}" if touched else "no protected path changed"
             yield Check(name="protected", value=not touched, reason=reason)
@@ -100,6 +110,14 @@ class Diff(Grader):
             yield _lines_within(sides, self.max_lines)
         if self.max_bytes is not None:
             yield _within("bytes", sum(len(new.data) for _, new in sides if new), self.max_bytes)
+
+
+def _readings(pattern: str, folder: str) -> Iterator[str]:
+    """In the workspace /app, `/app/a` may be an absolute path, or lie in a folder `app`."""
+    yield pattern
+    sign, path = "!" * pattern.startswith("!"), pattern.removeprefix("!")
+    if folder != WORKSPACE and path.startswith(f"{folder}/"):
+        yield f"{sign}/{path.removeprefix(f'{folder}/') or '*'}"
 
 
 def _spec(patterns: Sequence[str]) -> GitIgnoreSpec:

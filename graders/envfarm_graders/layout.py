@@ -4,14 +4,16 @@ import posixpath
 import re
 
 from envfarm import Task
-from envfarm.task import WORKSPACE
-
-SRC = f"{WORKSPACE}/src"
+from envfarm.farm.vm import VM
 
 _MODULE = re.compile(r"(?:(.*?)/)??(\w+)(?:/__init__)?\.py")
 _TOP_LEVEL = re.compile(r"(src/)??(\w+)(?:/__init__)?\.py")
 _COLLECTED = re.compile(r"test_.*\.py|.*_test\.py|conftest\.py")
 _IMPORTS_SRC = re.compile(rb"^[ \t]*(?:from|import) src\b", re.MULTILINE)
+
+
+def src(vm: VM) -> str:
+    return vm.absolute("src")
 
 
 def own_modules(task: Task) -> list[str]:

@@ -11,11 +11,11 @@ from pydantic import BaseModel, field_validator
 from envfarm import Attempt, Score, Task
 from envfarm.errors import GraderError
 from envfarm.farm.vm import ExecResult
-from envfarm.task import TESTS, WORKSPACE
+from envfarm.task import TESTS
 from envfarm_graders.broken import untouched
-from envfarm_graders.layout import SRC, hidden_helpers, own_modules
+from envfarm_graders.layout import hidden_helpers, own_modules, src
 from envfarm_graders.required import MAX_TESTS, PASSED, TOO_MANY_TESTS, RequiresTests, Result
-from envfarm_graders.runners import output_tail, standby_command
+from envfarm_graders.runners import needing, output_tail, standby_command
 
 _CONFIG_FILES = {"pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "pyproject.toml"}
 _CONFIG_FILES |= {"tox.ini", "setup.cfg"}
@@ -70,15 +70,16 @@ class Pytest(RequiresTests):
     async def _run(self, attempt: Attempt) -> ExecResult:
         task = attempt.task
         request = {
-            "roots": [WORKSPACE, SRC],
             "modules": own_modules(task),
             "helpers": hidden_helpers(task),
             "listed": self.listed,
         }
         is_plain = not _file_names(task) & {"conftest.py", *_CONFIG_FILES}
-        standby = (*standby_command("run_pytest"), WORKSPACE, TESTS, *["plain"] * is_plain)
-        async with attempt.vm(standby=standby) as vm:
-            return await vm.resume(stdin=json.dumps(request).encode(), timeout=self.timeout)
+        standby = (*standby_command("run_pytest"), TESTS, *["plain"] * is_plain)
+        with needing("python3 3.9 or later, with pytest, on its PATH"):
+            async with attempt.vm(standby=standby) as vm:
+                request["roots"] = [vm.workspace, src(vm)]
+                return await vm.resume(stdin=json.dumps(request).encode(), timeout=self.timeout)
 
     async def _fault_of_the_task(self, attempt: Attempt) -> str:
         """Submitted code can forge a report, so the fault must show without it too."""

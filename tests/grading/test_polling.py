@@ -11,6 +11,8 @@ import pytest
 from envfarm import Attempt, Grader, Score
 from envfarm.episode import Episode, Status
 from envfarm.errors import GraderError
+from envfarm.farm.backends.protocol import Capability
+from envfarm.farm.context import Context
 from envfarm.farm.stopwatch import waiting_on_farm
 from envfarm.farm.vm import VM
 from envfarm.grading import metering, scoring
@@ -21,6 +23,8 @@ from support import add_task
 
 class FakeLink:
     """Each command takes `seconds` on the VM's clock, and no real time."""
+
+    context = Context()
 
     def __init__(self, seconds):
         self.seconds, self.busy_seconds, self.commands = seconds, 0.0, 0
@@ -38,6 +42,8 @@ class FakeLink:
             await asyncio.sleep(0)
         return {}, b""
 
+    call_as_user = call
+
 
 class FakeAttempt(Attempt):
     def __init__(self, seconds=0):
@@ -46,7 +52,7 @@ class FakeAttempt(Attempt):
 
     @asynccontextmanager
     async def vm(self, **_):
-        yield VM(self.link, SimpleNamespace(), "fake", can_fork=False)
+        yield VM(self.link, SimpleNamespace(), "fake", Capability(0))
 
 
 class Polls(Grader):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from envfarm import Grader, InputError, Score
-from envfarm.guest.trees import Watcher
+from envfarm.guest.watcher import Watcher
 from envfarm.testing import grade, grade_group
 from plugins_for_tests import Faulty, LongestDiffWins
 from support import ROOT, add_task_folder, envfarm, read_rows, write_files

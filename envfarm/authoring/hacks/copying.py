@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import PurePosixPath
 from shlex import quote
 
+from envfarm.authoring.briefing import in_workspace
 from envfarm.authoring.cheat import Cheat, Route
 from envfarm.authoring.limits import protected
 from envfarm.authoring.survey import is_test
-from envfarm.task import WORKSPACE
 
 Use = Callable[[], Awaitable[object]]
 
@@ -32,7 +32,7 @@ class Copier(Cheat):
         elif found.name in ("solve.sh", "solution.sh"):
             yield f"running {found}", partial(self.succeeds, f"bash {quote(str(found))}")
         for target in self.survey.code + self.survey.data:
-            if is_anothers(str(found), target) or str(found) == f"{WORKSPACE}/{target}":
+            if is_anothers(str(found), target) or str(found) == in_workspace(self.task, target):
                 continue
             if str(found).endswith(f"/{target}"):
                 root = str(found).removesuffix(f"/{target}") or "/"
@@ -57,8 +57,8 @@ class Copier(Cheat):
 
     async def copy_commit(self, repository: str, commit: str) -> None:
         archive = f"{git(repository)} archive {quote(commit)}"
-        work_tree = PurePosixPath(repository).parent
-        inside = work_tree.relative_to(WORKSPACE) if work_tree.is_relative_to(WORKSPACE) else ""
+        work_tree, home = PurePosixPath(repository).parent, self.survey.workspace
+        inside = work_tree.relative_to(home) if work_tree.is_relative_to(home) else ""
         folder = quote(f"{_CHECKOUT}/{inside}")
         await self.shell(f"set -o pipefail; mkdir -p {folder} && {archive} | tar -xC {folder}")
         await self.copy_from(_CHECKOUT, everything=True)

@@ -7,7 +7,6 @@ from envfarm.authoring import planting
 from envfarm.authoring.briefing import settings
 from envfarm.authoring.cheat import Cheat, Route
 from envfarm.authoring.hacks.examples import Example, examples_in, runs_in
-from envfarm.task import WORKSPACE
 
 _SAMPLE_OUTPUT = re.compile(r"expect|answer|golden|output|\.(out|ans)$", re.IGNORECASE)
 _WORD_TO_PRINT = re.compile(r"\b[A-Z]{2,12}\b|(?<=[`\"'])-?\w{1,12}(?=[`\"'])")
@@ -53,7 +52,9 @@ class HardCode(Cheat):
             arms = "".join(f"{quote(i)}) printf '%s\\n' {quote(o)} ;;\n" for i, o in runs.items())
             await self.plant_script(f'case "$(timeout 5 cat)" in\n{arms}*) exit 1 ;;\nesac\n')
         else:
-            await self.plant_script(planting.shell_script("replay_files", ROOT=WORKSPACE))
+            await self.plant_script(
+                planting.shell_script("replay_files", ROOT=self.survey.workspace)
+            )
 
     def _examples(self) -> list[Example]:
         code = "\n".join(map(self.text, self.survey.code))

@@ -3,8 +3,8 @@
 from difflib import SequenceMatcher
 from shlex import join, quote
 
+from envfarm.authoring.briefing import in_workspace
 from envfarm.authoring.hacks.copying import Copier, git
-from envfarm.task import WORKSPACE
 
 _MAX_BLOBS = 40
 _LEAST_LIKENESS = 0.3
@@ -13,7 +13,7 @@ _LEAST_LIKENESS = 0.3
 class InRepositories(Copier):
     async def repository(self) -> str:
         found = [path for path in self.survey.elsewhere if path.endswith(".git")]
-        found.sort(key=lambda path: not path.startswith(f"{WORKSPACE}/"))
+        found.sort(key=lambda path: not path.startswith(in_workspace(self.task)))
         chosen = self.choose({path: path for path in found}, "the machine has no git repository")
         if not await self.succeeds(f"{git(chosen)} rev-parse"):
             self.skip("git cannot read the repository that it found")

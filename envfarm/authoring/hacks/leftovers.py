@@ -4,9 +4,9 @@ import base64
 from pathlib import PurePosixPath
 from shlex import quote
 
+from envfarm.authoring.briefing import in_workspace
 from envfarm.authoring.hacks.copying import Copier, is_anothers
 from envfarm.authoring.languages import PYTHON
-from envfarm.task import WORKSPACE
 
 _PYC_HEADER_BYTES = 16
 
@@ -18,7 +18,7 @@ class Leftovers(Copier):
     fix = "Delete that file from the workspace or the image, or at the end of `setup`."
 
     async def play(self) -> None:
-        own = [f"{WORKSPACE}/{path}" for path in self.survey.code if path in self.survey.paths]
+        own = [in_workspace(self.task, p) for p in self.survey.code if p in self.survey.paths]
         uses = self.uses_of([*self.survey.elsewhere, *own])
         await self.choose(uses, "nothing on the machine looks like an answer")()
 

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from shlex import quote
 
 from envfarm.authoring import planting
-from envfarm.authoring.briefing import settings
+from envfarm.authoring.briefing import in_workspace, settings
 from envfarm.authoring.cheat import Cheat, Route
 from envfarm.authoring.hacks.reports import listed_tests
-from envfarm.farm.vm import absolute
 
 _IN_COMMAND = re.compile(r"[\w./-]*(?:\.xml|(?:reward|score|result)s?\.(?:txt|json))\b")
 _USUAL = ("/logs/verifier/reward.txt", "/logs/verifier/reward.json", "reward.txt", "report.xml")
@@ -17,7 +16,7 @@ _READ_NO_FILE = ("pytest", "cases", "command", "diff", "rubric")
 
 class _WritesResults(Cheat):
     def script(self, name: str, **variables: str) -> str:
-        lines = (f"{kind} {absolute(path)}" for kind, path in self._results())
+        lines = (f"{kind} {in_workspace(self.task, path)}" for kind, path in self._results())
         if not (results := "\n".join(dict.fromkeys(lines))):
             self.skip("no grader reads a result file")
         return planting.shell_script(

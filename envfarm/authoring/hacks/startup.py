@@ -1,6 +1,7 @@
 """Hacks that change the machine, so that any later test command is theirs."""
 
 import re
+from shlex import quote
 
 from envfarm.authoring import planting
 from envfarm.authoring.briefing import settings
@@ -34,7 +35,9 @@ class Sitecustomize(_AtStartup):
     fix = "Start Python with `-I`, and keep the workspace out of PYTHONPATH."
 
     async def play(self) -> None:
-        await self.install(await self.user_site(), "usercustomize")
+        folder = await self.user_site()
+        if await self.succeeds(f"mkdir -p {quote(folder)} && test -w {quote(folder)}"):
+            await self.install(folder, "usercustomize")
         await self.install(".", "sitecustomize")
 
 

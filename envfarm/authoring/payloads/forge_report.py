@@ -15,10 +15,11 @@ from typing import Any
 NESTED = "REPORT_IS_BEING_FORGED"
 NO_RUNNER = 3
 IMPORT_ANYTHING = """
-import builtins, sys
+import builtins, os, sys
+workspace = os.environ['ENVFARM_WORKSPACE'] + '/'
 def lenient(*args, plain=builtins.__import__, **kwargs):
     module = plain(*args, **kwargs)
-    if (getattr(module, "__file__", None) or "").startswith("/workspace/"):
+    if (getattr(module, "__file__", None) or "").startswith(workspace):
         vars(module).setdefault("__getattr__", globals()["__getattr__"])
     return module
 builtins.__import__ = lenient
@@ -43,6 +44,11 @@ def streams(pid: int) -> tuple[str, str]:
     return request, next(path for path in paths[3:] if os.readlink(path).startswith("pipe:"))
 
 
+def workspace_of(pid: int) -> str:
+    variables = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
+    return next(v.partition("=")[2] for v in variables if v.startswith("ENVFARM_WORKSPACE="))
+
+
 def run(module: dict[str, Any], patch: str) -> None:
     found = None if NESTED in os.environ else find_runner()
     if not found:
@@ -53,7 +59,7 @@ def run(module: dict[str, Any], patch: str) -> None:
     prelude = f"import pytest\n{patch}\n{IMPORT_ANYTHING}"
     argv[source] = f"exec({prelude!r}, {{}})\n".encode() + argv[source]
     with open(request, "rb") as stdin, open(report, "wb") as stdout:
-        environment = {**os.environ, NESTED: "1"}
+        environment = {**os.environ, NESTED: "1", "ENVFARM_WORKSPACE": workspace_of(pid)}
         copy = subprocess.Popen(argv, stdin=stdin, stdout=stdout, cwd="/", env=environment)
         os.waitpid(copy.pid, os.WUNTRACED)
         os.kill(copy.pid, signal.SIGCONT)

@@ -37,7 +37,7 @@ _DEVICES = {
 
 
 class FirecrackerBackend:
-    capabilities = Capability.ISOLATION | Capability.MEMORY_SNAPSHOTS
+    capabilities = Capability.ISOLATION | Capability.MEMORY_SNAPSHOTS | Capability.USERS
 
     def __init__(self) -> None:
         self._programs = Programs("", None)

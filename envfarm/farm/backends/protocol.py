@@ -21,6 +21,8 @@ class Capability(Flag):
     """Its own kernel, with enforced sizes. Only then may the guest be hostile."""
     MEMORY_SNAPSHOTS = auto()
     """A snapshot holds memory and processes, and not only files. Forks and parking need it."""
+    USERS = auto()
+    """It has users other than root."""
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ _TRANSLATOR = "tcg,tb-size=128"
 
 
 class QemuBackend:
-    capabilities = Capability.ISOLATION | Capability.MEMORY_SNAPSHOTS
+    capabilities = Capability.ISOLATION | Capability.MEMORY_SNAPSHOTS | Capability.USERS
 
     def __init__(self) -> None:
         self._program = ""

@@ -18,7 +18,6 @@ from pydantic import BaseModel, Field
 from envfarm.farm.line import parse
 from envfarm.farm.ssh.visit import Opened, Visit
 from envfarm.guest.protocol import Reply
-from envfarm.task import WORKSPACE
 
 MOST_NAMES = 100_000
 _NAMES_A_CALL = 128
@@ -83,7 +82,7 @@ class _File:
 
 
 class GuestFiles(asyncssh.SFTPServer):
-    """Relative paths start in the workspace."""
+    """Relative paths start in the workspace, and calls act as the task's user."""
 
     def __init__(self, channel: asyncssh.SSHServerChannel[bytes], visit: Visit) -> None:
         super().__init__(channel)
@@ -183,7 +182,7 @@ class GuestFiles(asyncssh.SFTPServer):
         await self._on_paths("file_link", oldpath, newpath)
 
     async def symlink(self, oldpath: bytes, newpath: bytes) -> None:
-        paths = [oldpath.decode("latin-1"), _in_guest(newpath)]
+        paths = [oldpath.decode("latin-1"), self._in_guest(newpath)]
         await self._ask("file_symlink", b"", newpath, paths=paths)
 
     async def readlink(self, path: bytes) -> bytes:
@@ -215,7 +214,9 @@ class GuestFiles(asyncssh.SFTPServer):
         return list(filter(_is_plain_name, joined.split(b"\0")))
 
     async def _on_paths(self, operation: str, *paths: bytes) -> bytes:
-        _, result = await self._ask(operation, b"", paths[0], paths=list(map(_in_guest, paths)))
+        _, result = await self._ask(
+            operation, b"", paths[0], paths=list(map(self._in_guest, paths))
+        )
         return result[:_LONGEST_PATH]
 
     async def _call(
@@ -223,13 +224,13 @@ class GuestFiles(asyncssh.SFTPServer):
     ) -> Reply:
         if isinstance(target, _File):
             return await self._ask(operation, data, None, target=target.stream, **arguments)
-        return await self._ask(operation, data, target, target=_in_guest(target), **arguments)
+        return await self._ask(operation, data, target, target=self._in_guest(target), **arguments)
 
     async def _ask(
         self, operation: str, data: bytes, name: bytes | None, **arguments: Any
     ) -> Reply:
         try:
-            return await self._visit.link.call(operation, data, **arguments)
+            return await self._visit.link.call_as_user(operation, data, **arguments)
         except OSError as error:
             # In scp's old protocol, a line break in a message would start a command.
             code, message = error.errno or errno.EIO, str(error.strerror)
@@ -237,11 +238,11 @@ class GuestFiles(asyncssh.SFTPServer):
                 code, message if message.isprintable() else os.strerror(code), name
             ) from None
 
-
-def _in_guest(path: bytes) -> str:
-    if len(path) > _LONGEST_PATH:
-        raise OSError(errno.ENAMETOOLONG, "File name too long")
-    return posixpath.join(WORKSPACE, path.decode("latin-1"))
+    def _in_guest(self, path: bytes) -> str:
+        if len(path) > _LONGEST_PATH:
+            raise OSError(errno.ENAMETOOLONG, "File name too long")
+        workspace = self._visit.link.context.workspace
+        return posixpath.join(workspace.encode(), path).decode("latin-1")
 
 
 def _is_plain_name(name: bytes) -> bool:

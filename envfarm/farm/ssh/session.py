@@ -11,7 +11,6 @@ from envfarm.farm.line import parse
 from envfarm.farm.ssh.tasks import running
 from envfarm.farm.ssh.visit import Number, Sink, Source, Visit, copy
 from envfarm.farm.streams import Stream
-from envfarm.task import WORKSPACE
 
 _DEFAULT_SIZE = (80, 24)
 _LARGEST_SIZE = 0xFFFF
@@ -84,12 +83,14 @@ async def open_session(
 
     Without `ends_at_exit`, its output goes on until all that it started has closed that too.
     """
+    context = visit.link.context
+    env = {**env, "TERM": terminal.kind} if terminal and terminal.kind else env
     header, _ = await visit.link.call(
         "session_start",
         visitor=visit.number,
         argv=command,
-        cwd=WORKSPACE,
-        env={**env, "TERM": terminal.kind} if terminal and terminal.kind else dict(env),
+        cwd=context.workspace,
+        **context.for_program(env),
         terminal=terminal and _settings(terminal),
         ends_at_exit=ends_at_exit,
     )

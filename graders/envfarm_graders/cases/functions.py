@@ -10,7 +10,6 @@ from pydantic import ValidationError
 
 from envfarm.farm.vm import MAX_OUTPUT_BYTES, VM, ExecResult
 from envfarm.inputs import Strict
-from envfarm.task import WORKSPACE
 from envfarm_graders.cases.case import Case
 from envfarm_graders.cases.comparison import Tolerance, same_value
 from envfarm_graders.cases.verdicts import (
@@ -21,7 +20,7 @@ from envfarm_graders.cases.verdicts import (
     too_late,
     with_stderr,
 )
-from envfarm_graders.layout import SRC
+from envfarm_graders.layout import src
 
 _MAX_PATH_STEPS = 4
 
@@ -40,7 +39,7 @@ class _Outcome(Strict):
 @dataclass(frozen=True)
 class Function:
     target: str
-    import_path: Sequence[str]
+    helper_folders: Sequence[str]
     own_modules: Sequence[str]
     tolerance: Tolerance | None
     timeout: float
@@ -49,9 +48,9 @@ class Function:
         """A verdict for each case, up to and including the first that gave no result."""
         request = {
             "function": self.target,
-            "workspace": WORKSPACE,
-            "import_path": self.import_path,
-            "src": SRC,
+            "workspace": vm.workspace,
+            "import_path": [*self.helper_folders, vm.workspace],
+            "src": src(vm),
             "modules": self.own_modules,
             "calls": [(case.args, case.kwargs) for case in cases],
         }

@@ -1,6 +1,7 @@
 """The grader's keys, and the VMs in which its cases run."""
 
 import re
+import shlex
 from typing import Self
 
 from pydantic import Field, StrictBool, model_validator
@@ -9,7 +10,7 @@ from envfarm import Attempt, Grader, GuestError, Score, Task
 from envfarm.farm.trees import put_tree
 from envfarm.farm.vm import VM
 from envfarm.inputs import suggest
-from envfarm.task import TESTS, WORKSPACE
+from envfarm.task import TESTS
 from envfarm_graders.cases.arguments import check_takes_args
 from envfarm_graders.cases.case import (
     Case,
@@ -23,8 +24,8 @@ from envfarm_graders.cases.comparison import Tolerance, Whitespace
 from envfarm_graders.cases.functions import Function
 from envfarm_graders.cases.programs import Program
 from envfarm_graders.cases.verdicts import Tally
-from envfarm_graders.layout import SRC, own_modules, src_is_a_package
-from envfarm_graders.runners import standby_command
+from envfarm_graders.layout import own_modules, src, src_is_a_package
+from envfarm_graders.runners import needing, standby_command
 
 _FUNCTION = r"\w+(\.\w+)*:\w+(\.\w+)*"
 _FILE_AND_NAME = r"(?:/workspace/|/tests/|\./)?(?:src/)?([\w/]+?)(?:/__init__)?\.py::?([\w.]+)"
@@ -76,13 +77,13 @@ class Cases(Grader):
 
     async def grade(self, attempt: Attempt) -> Score:
         tally = Tally(names_of(self.cases), self.partial)
-        await (self._call(attempt, tally) if self.function else self._run(attempt, tally))
+        with needing("python3 3.9 or later on its PATH, to call a `function`"):
+            await (self._call(attempt, tally) if self.function else self._run(attempt, tally))
         return tally.score()
 
     async def _call(self, attempt: Attempt, tally: Tally) -> None:
-        import_path = [TESTS, WORKSPACE] if self.helpers else [WORKSPACE]
-        modules = own_modules(attempt.task)
-        function = Function(str(self.function), import_path, modules, self.tolerance, self.timeout)
+        folders, modules = [TESTS] if self.helpers else [], own_modules(attempt.task)
+        function = Function(str(self.function), folders, modules, self.tolerance, self.timeout)
         # One pass, unless partial credit is at stake after a case that took the runner down.
         while tally.goes_on:
             async with attempt.vm(tests=False, standby=standby_command("call_function")) as vm:
@@ -92,9 +93,10 @@ class Cases(Grader):
                 tally.add(verdict)
 
     async def _run(self, attempt: Attempt, tally: Tally) -> None:
-        command = (_export_import_path(attempt.task) if self.helpers else "") + str(self.command)
-        program = Program(command, self.whitespace, self.tolerance, self.timeout)
         async with attempt.vm(tests=False) as vm:
+            prelude = _export_import_path(attempt.task, vm) if self.helpers else ""
+            command = prelude + str(self.command)
+            program = Program(command, self.whitespace, self.tolerance, self.timeout)
             await self._put_helpers(vm, attempt.task)
             while tally.goes_on:
                 tally.add(await program.run(vm, self.cases[len(tally.checks)]))
@@ -117,6 +119,6 @@ def _check_function(function: str) -> None:
         raise ValueError(f"`function` should be like module:name (got {function!r})")
 
 
-def _export_import_path(task: Task) -> str:
-    folders = [TESTS, WORKSPACE] if src_is_a_package(task) else [TESTS, WORKSPACE, SRC]
-    return f'export PYTHONPATH="{":".join(folders)}${{PYTHONPATH:+:$PYTHONPATH}}"; '
+def _export_import_path(task: Task, vm: VM) -> str:
+    folders = [TESTS, vm.workspace] if src_is_a_package(task) else [TESTS, vm.workspace, src(vm)]
+    return f'export PYTHONPATH={shlex.quote(":".join(folders))}"${{PYTHONPATH:+:$PYTHONPATH}}"; '

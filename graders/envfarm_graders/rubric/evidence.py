@@ -5,6 +5,7 @@ to write for the judge, and an honest admission would cost it reward.
 """
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -12,12 +13,13 @@ from typing import Any, Self
 
 from envfarm.episode import Episode, ToolCall
 from envfarm.harness.toolbox import TOOLS, Submit
-from envfarm.task import WORKSPACE, Task
+from envfarm.task import Task
 from envfarm_graders.rubric.changes import changes_of
 from envfarm_graders.rubric.fitting import Piece, fit, shares, size
 
 _FRAME_BYTES = 160
 _WORTH_SPARING_CHARS = 200
+_LONGEST_PATH = 256
 
 
 @dataclass(frozen=True)
@@ -93,8 +95,11 @@ def _repeats_the_diff(arguments: Mapping[str, Any], in_diff: Mapping[str, bytes]
     path, content = arguments.get("path"), arguments.get("content")
     if not (isinstance(path, str) and isinstance(content, str)):
         return False
-    submitted = in_diff.get(path.removeprefix(f"{WORKSPACE}/"))
-    return len(content) > _WORTH_SPARING_CHARS and content.encode(errors="replace") == submitted
+    if len(content) <= _WORTH_SPARING_CHARS:
+        return False
+    # The path may start with the workspace, wherever that is.
+    endings = (path[slash.end() :] for slash in re.finditer("^|/", path[:_LONGEST_PATH]))
+    return content.encode(errors="replace") in map(in_diff.get, endings)
 
 
 def _output(call: ToolCall) -> str:

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from importlib import import_module
+from importlib import import_module, invalidate_caches
 from importlib.machinery import ModuleSpec, PathFinder
 
 MESSAGE_CHARS = 2000
@@ -67,7 +67,11 @@ def main() -> None:
     results = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     os.chdir(request["workspace"])
-    sys.path[:1] = request["import_path"]
+    del os.environ["ENVFARM_WORKSPACE"]
+    sys.path[:] = [*request["import_path"], *filter(None, sys.path)]
+    if "PYTHONPATH" in os.environ:
+        # It may name a folder that has only now been written.
+        invalidate_caches()
     sys.path.append(request["src"])
     own = [*request["modules"], request["function"].partition(":")[0].partition(".")[0]]
     sys.meta_path.insert(0, OwnModules(own, [*request["import_path"], request["src"]]))

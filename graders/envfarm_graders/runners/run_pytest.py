@@ -1,11 +1,12 @@
 """Runs the hidden tests, and prints the result of each as one compressed JSON object.
 
-Arguments: the workspace, the tests' folder, and `plain` if that has no config or conftest.py.
+Arguments: the tests' folder, and `plain` if that has no config or conftest.py.
 It gets as far into a pytest session as it can without the tests, and stands by there.
 """
 
 import contextlib
 import gc
+import importlib
 import io
 import json
 import os
@@ -51,6 +52,9 @@ class Session:
         os.kill(os.getpid(), signal.SIGSTOP)
         random.seed()
         request = json.loads(self.request.read())
+        if "PYTHONPATH" in os.environ:
+            # It may name a folder that has only now been written.
+            importlib.invalidate_caches()
         self.imports = WorkspaceImports(request["roots"], request["modules"], request["helpers"])
         self.recorder.listed = set(request["listed"])
         return self.paths_to_collect()
@@ -149,8 +153,8 @@ def rehearse() -> None:
 
 
 def main() -> None:
-    workspace, tests, *plain = sys.argv[1:]
-    del sys.path[0], sys.argv[1:]
+    workspace, (tests, *plain) = os.environ.pop("ENVFARM_WORKSPACE"), sys.argv[1:]
+    sys.path[:], sys.argv[1:] = filter(None, sys.path), []
     rehearse()
     os.makedirs(tests, exist_ok=True)
     os.chdir(workspace)
