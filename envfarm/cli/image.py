@@ -1,18 +1,20 @@
 """`envfarm image build` and `envfarm image list`."""
 
 import json
+import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from envfarm.cli.text import amount, columns, printable
+from envfarm.errors import FarmError
 
 if TYPE_CHECKING:
     from envfarm.farm.images import Image
 
 app = typer.Typer(rich_markup_mode=None)
 
-_NAME_HELP = "A bundled recipe, or the path of a recipe's .toml file."
+_NAME_HELP = "A bundled recipe, a .toml recipe, a Dockerfile, an archive or an OCI reference."
 
 
 @app.callback(invoke_without_command=True)
@@ -28,11 +30,12 @@ def build(names: Annotated[list[str], typer.Argument(metavar="NAME...", help=_NA
     from envfarm.cli.display import Display
     from envfarm.cli.interrupts import run_until_signal
     from envfarm.controller.progress import Progress
-    from envfarm.farm.images import get_image, recipe_for
+    from envfarm.farm.images import check_image, get_image
+    from envfarm.farm.images.workshop import BuildError
 
     # A slip in the last name should not cost the first one's build.
     for name in names:
-        recipe_for(name)
+        check_image(name)
     progress = Progress()
 
     async def work() -> None:
@@ -43,8 +46,13 @@ def build(names: Annotated[list[str], typer.Argument(metavar="NAME...", help=_NA
                 images[name] = await get_image(name)
             print("  ".join(_cells(name, images[name])), flush=True)
 
-    with Display(progress):
-        raise typer.Exit(run_until_signal(work()))
+    try:
+        with Display(progress):
+            raise typer.Exit(run_until_signal(work()))
+    except BuildError as error:
+        for line in error.output.splitlines():
+            print(f"  {printable(line.expandtabs())}", file=sys.stderr)
+        raise FarmError(error.summary) from None
 
 
 @app.command("list")

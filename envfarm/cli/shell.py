@@ -85,29 +85,39 @@ def shell(
 
 
 def _find(source: str, name: str | None) -> "str | Task":
-    from envfarm import plugins
-    from envfarm.farm.images import bundled_recipes, recipe_for
+    from envfarm.farm.images import bundled_recipes, check_image
     from envfarm.formats.task_folder import SETTINGS, is_task_folder
     from envfarm.formats.tasks import load_tasks
-    from envfarm.task import is_recipe_path
 
     if os.path.basename(source) == SETTINGS:
         source = os.path.dirname(source) or "."
-    is_path = os.path.exists(source) or "/" in source or source.lower().endswith(".jsonl")
-    is_image = is_recipe_path(source) or not (is_path or plugins.is_file_reference(source))
     # A folder that happens to be called `python` is no reason to refuse the default.
-    if is_image or (source in bundled_recipes() and not name and not is_task_folder(Path(source))):
+    is_default = source in bundled_recipes() and not name and not is_task_folder(Path(source))
+    if is_default or _is_image(source):
         if name is not None:
             raise InputError(f"--task picks from a set of tasks, and '{source}' is not one")
-        recipe_for(source)
+        check_image(source)
         return source
     placed = {task.name: (place, task) for place, task in load_tasks(source)}
     place, task = placed[_pick(placed, source, name)]
     try:
-        recipe_for(task.image)
+        check_image(task.image)
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
     return task
+
+
+def _is_image(source: str) -> bool:
+    from envfarm import plugins
+    from envfarm.image_names import BUNDLED_PREFIX, local_path
+
+    if local_path(source):
+        return not os.path.isdir(source)
+    if os.path.exists(source) or plugins.is_file_reference(source):
+        return False
+    # With no tag, `tasks/typo` is likelier a path than an image in a registry.
+    is_path = "/" in source and ":" not in source and not source.startswith(BUNDLED_PREFIX)
+    return not (is_path or source.lower().endswith(".jsonl"))
 
 
 def _pick(tasks: Collection[str], source: str, name: str | None) -> str:

@@ -21,7 +21,8 @@ from envfarm.errors import FarmError, GuestError, StartError
 from envfarm.farm import provision
 from envfarm.farm.backends.protocol import Backend, Capability, MachineSpec
 from envfarm.farm.context import Context
-from envfarm.farm.images import get_image
+from envfarm.farm.images.shelf import Shelf
+from envfarm.farm.images.source import Source, building
 from envfarm.farm.runtime import Runtime
 from envfarm.farm.snapshot import Saved, Snapshot, Step
 from envfarm.farm.vm import VM, start_standby
@@ -47,13 +48,15 @@ class Catalog:
         self._runtime = runtime
         self._origin = backend.fingerprint
         self._saves_processes = Capability.MEMORY_SNAPSHOTS in backend.capabilities
+        self._shelf = Shelf()
         self._known: WeakValueDictionary[str, Saved] = WeakValueDictionary()
         self._recent: deque[Saved] = deque(maxlen=_MOST_KEPT)
         self._building: dict[str, asyncio.Task[Saved]] = {}
 
     async def of_image(self, name: str, cpus: int, memory_mib: int, disk_mib: int) -> Snapshot:
-        sizes = (cpus, memory_mib, disk_mib)
-        saved = await self._once(cache.key(name, sizes), partial(self._boot, name, sizes))
+        sizes, source = (cpus, memory_mib, disk_mib), await self._shelf.source(name)
+        boot = partial(self._boot, name, source, sizes)
+        saved = await self._once(cache.key(source.identity, sizes), boot)
         return Snapshot(saved, context=Context.of_image(saved.spec.image))
 
     async def of_task(self, base: Snapshot, task: Task) -> Snapshot:
@@ -118,8 +121,8 @@ class Catalog:
         if not task.cancelled() and not task.exception():
             self._known[key] = task.result()
 
-    async def _boot(self, name: str, sizes: tuple[int, int, int]) -> Saved:
-        image = await get_image(name)
+    async def _boot(self, name: str, source: Source, sizes: tuple[int, int, int]) -> Saved:
+        image = await source.image(building)
         spec = MachineSpec(self._runtime, image, *sizes)
         context = Context.of_image(image).with_user(None)
 
@@ -128,15 +131,13 @@ class Catalog:
             # A task may name a workspace of its own, where the image's cannot be used.
             with suppress(StartError):
                 await provision.make_workspace(context, vm)
-            for command in image.recipe.warm if self._saves_processes else ():
+            for command in image.warm if self._saves_processes else ():
                 await (await vm.within(context)).exec(command, timeout=_STEP_SECONDS)
             with suppress(StartError):
                 await provision.watch(context, vm)
 
         runtime = (self._runtime.digest, self._runtime.kernel_arguments)
-        key = cache.key(
-            self._origin, runtime, image.digest, image.recipe.warm, sizes, context.identity
-        )
+        key = cache.key(self._origin, runtime, image.digest, image.warm, sizes, context.identity)
         return await self._cached(key, spec, lambda: self._host.boot(spec), [warm])
 
     async def _derive(

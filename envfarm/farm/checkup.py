@@ -8,10 +8,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from envfarm.errors import FarmError, GuestError
+from envfarm.errors import FarmError, GuestError, InputError
 from envfarm.farm import host, limits
 from envfarm.farm.architecture import architecture
 from envfarm.farm.farm import Farm
+from envfarm.farm.images import image_map, workshop
 from envfarm.paths import home
 
 _LEAST_DISK_GIB = 3
@@ -34,7 +35,8 @@ class Finding(NamedTuple):
 
 async def check_host(backend: str) -> AsyncIterator[Finding]:
     farm = Farm(backend)
-    findings = [*_programs(), *_backends(), _cache(), *_capacity(), *_kernel(), _training()]
+    findings = [*_programs(), *_backends(), *_builders(), *_image_map(), _cache()]
+    findings += [*_capacity(), *_kernel(), _training()]
     for finding in findings:
         yield finding
     if all(finding.verdict is not Verdict.FAIL for finding in findings):
@@ -57,6 +59,23 @@ def _backends() -> Iterator[Finding]:
     for program, package in ((table.qemu_program, table.qemu_package), ("bwrap", "bubblewrap")):
         path = host.find(program)
         yield _advice(program, path or "missing", bool(path), f"for its backend, install {package}")
+
+
+def _builders() -> Iterator[Finding]:
+    """Bundled recipes need neither."""
+    for program, use in (("buildah", "Dockerfiles"), ("skopeo", "OCI references and archives")):
+        path, package = host.find(program), workshop.PACKAGES[program]
+        yield _advice(program, path or "missing", bool(path), f"for {use}, install {package}")
+
+
+def _image_map() -> Iterator[Finding]:
+    try:
+        found = image_map.current_map()
+    except InputError as error:
+        yield Finding(Verdict.WARN, "image map", str(error))
+        return
+    if found.path:
+        yield Finding(Verdict.OK, "image map", f"{found.path}, {len(found.images)} mapped")
 
 
 def _cache() -> Finding:

@@ -7,9 +7,9 @@ from pydantic import BaseModel
 
 from envfarm import cache
 from envfarm.errors import InputError
-from envfarm.farm.images import recipe_for
+from envfarm.farm.images import content_digest
 from envfarm.files import digest
-from envfarm.task import Carry, Task, is_recipe_path
+from envfarm.task import Carry, Task
 
 
 class Start(BaseModel):
@@ -40,12 +40,7 @@ class Start(BaseModel):
 
 
 def _image_digest(image: str) -> str | None:
-    """Of a user's recipe, which may move to another path, or be edited under the same one."""
-    # A bundled recipe may gain a package in a later release, and old runs must still regrade.
-    if not is_recipe_path(image):
-        return cache.key(image)
     # A recipe that is deleted during a run must not cost the run its episodes.
     with suppress(InputError):
-        recipe = recipe_for(image)
-        return cache.key(recipe.suite, sorted(recipe.packages), recipe.warm)
+        return content_digest(image)
     return None
