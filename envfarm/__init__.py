@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from envfarm.episode import Check, Score
     from envfarm.errors import FarmError, GuestError, InputError
     from envfarm.farm.farm import Farm
+    from envfarm.formats.task_set import TaskSet
     from envfarm.grading.attempt import Attempt
     from envfarm.grading.grader import Grader
     from envfarm.task import Task
@@ -26,6 +27,7 @@ __all__ = [
     "InputError",
     "Score",
     "Task",
+    "TaskSet",
 ]
 
 _MODULES = {
@@ -39,6 +41,7 @@ _MODULES = {
     "InputError": "errors",
     "Score": "episode",
     "Task": "task",
+    "TaskSet": "formats.task_set",
 }
 
 if not TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
 
 from envfarm.inputs import Strict, matching
 
@@ -18,6 +18,11 @@ VmMemory = Annotated[int, Field(ge=256, le=1 << 18, strict=True)]
 VmDisk = Annotated[int, Field(ge=64, le=1 << 20, strict=True)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Tag = Annotated[str, matching(r"[^!\0][^\0]{0,254}", "up to 255 characters, with no leading !")]
+TagFilter = Annotated[
+    list[Annotated[str, matching(r"!?[^!\0][^\0]{0,254}", "a tag, or ! and a tag")]],
+    Field(max_length=256),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
 
 
 class _Table(Strict):
@@ -107,6 +112,10 @@ class LengthPenalty(_Table):
     q: float = Field(default=1.0, ge=0, le=100)
 
 
+class CurriculumConfig(_Table):
+    floor: float = Field(default=0.1, ge=0.01, le=1)
+
+
 class Train(_Table):
     trainer: str = "grpo"
     steps: Count = 100
@@ -117,15 +126,34 @@ class Train(_Table):
     max_grad_norm: Positive = 1.0
     router_replay: bool = True
     length_penalty: LengthPenalty = LengthPenalty()
+    curriculum: CurriculumConfig = CurriculumConfig()
     micro_batch_tokens: Count = 4096
     checkpoint_every: Count = 50
     device: Device = "auto"
     threads: Count | None = None
 
 
-class Heldout(_Table):
+class MixPart(_Table):
     tasks: Name
+    weight: float = Field(default=1.0, gt=0, le=1e6)
+    tags: TagFilter = Field(default_factory=list)
+
+
+class Heldout(_Table):
+    tasks: Name | None = None
+    share: Annotated[float, Field(gt=0, lt=1)] | None = None
+    by: Tag | None = None
     group_size: int = Field(default=1, ge=1, le=MAX_GROUP_SIZE)
+
+    @model_validator(mode="after")
+    def _names_its_tasks_once(self) -> Self:
+        if (self.tasks is None) == (self.share is None):
+            raise ValueError(
+                "give either `tasks`, or the `share` of the training tasks to hold out"
+            )
+        if self.by and not self.share:
+            raise ValueError("`by` needs a `share`")
+        return self
 
 
 class NewModel(_Table):
@@ -164,7 +192,9 @@ class Midtrain(_Table):
 
 class RunConfig(_Table):
     format: Literal[1] = 1
-    tasks: Name
+    tasks: Name | None = None
+    mix: list[MixPart] = Field(default_factory=list, max_length=256)
+    tags: TagFilter = Field(default_factory=list)
     policy: str | None = None
     out: Name | None = None
     group_size: int = Field(default=1, ge=1, le=MAX_GROUP_SIZE)
@@ -179,8 +209,16 @@ class RunConfig(_Table):
     train: Train | None = None
     heldout: Heldout | None = None
 
+    @property
+    def parts(self) -> list[MixPart]:
+        return [MixPart(tasks=self.tasks)] if self.tasks else self.mix
+
     @model_validator(mode="after")
     def _is_runnable(self) -> Self:
+        if not self.parts:
+            raise ValueError("tasks: required, but missing")
+        if self.tasks and self.mix:
+            raise ValueError("mix: takes the place of `tasks`, so give only one of them")
         if self.policy is None and self.midtrain is None:
             raise ValueError("policy: required, but missing; pass --policy, such as oracle")
         if self.train and self.group_size < 2:

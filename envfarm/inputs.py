@@ -4,6 +4,7 @@ import difflib
 import re
 import tomllib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import UnionType
 from typing import Any, TypeVar, get_args
@@ -63,14 +64,14 @@ def read_jsonl(path: Path) -> Iterator[tuple[str, Any]]:
         with path.open(encoding="utf-8-sig") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS), ""), 1):
                 if line.strip():
-                    yield f"{path}:{number}", _parse_row(line, f"{path}:{number}")
+                    yield f"{path}:{number}", parse_row(line, f"{path}:{number}")
     except (OSError, UnicodeDecodeError) as error:
         raise unreadable(path, error) from None
 
 
-def _parse_row(line: str, place: str) -> Any:
+def parse_row(line: str, place: str) -> Any:
     if len(line) >= MAX_LINE_CHARS:
-        raise InputError(f"{place}: longer than the limit of {MAX_LINE_CHARS >> 20} MiB a line")
+        raise too_long(place)
     try:
         return from_json(line.rstrip(), allow_inf_nan=False)
     except ValueError as error:
@@ -78,10 +79,23 @@ def _parse_row(line: str, place: str) -> Any:
         raise InputError(f"{place}: not one JSON value on one line: {cause}") from None
 
 
-def unreadable(path: Path, error: OSError | UnicodeDecodeError) -> InputError:
+def too_long(place: str) -> InputError:
+    return InputError(f"{place}: longer than the limit of {MAX_LINE_CHARS >> 20} MiB a line")
+
+
+def unreadable(path: Path | str, error: OSError | UnicodeDecodeError) -> InputError:
     if isinstance(error, UnicodeDecodeError):
         return InputError(f"{path}: not UTF-8 text; save it as UTF-8")
     return InputError(f"{path}: {(error.strerror or str(error)).lower()}")
+
+
+@contextmanager
+def naming(place: object) -> Iterator[None]:
+    """Puts a file or a key before the message of an `InputError`."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
 
 
 def validate(model: type[ModelT], data: object, place: object) -> ModelT:

@@ -2,9 +2,9 @@
 
 import hashlib
 import posixpath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, StrictBool, field_validator
+from pydantic import AfterValidator, ConfigDict, Field, StrictBool, field_validator, model_validator
 
 from envfarm.config import Tag, VmDisk, VmMemory
 from envfarm.files import Tree, digest
@@ -14,7 +14,9 @@ from envfarm.network_rules import AllowList
 WORKSPACE = "/workspace"
 TESTS = "/tests"
 
-Carry = Literal["files", "disk", "live"]
+TREES = ("workspace", "tests", "solution")
+
+Carry = Literal["files", "disk", "live", "machine"]
 
 
 def is_recipe_path(image: str) -> bool:
@@ -77,7 +79,7 @@ class Network(Strict):
 
 
 class TaskSettings(Strict):
-    """The keys of `task.toml`."""
+    """What a task says of its machine and its graders."""
 
     format: Literal[1] = 1
     tags: list[Tag] = Field(default_factory=list, max_length=256)
@@ -96,11 +98,20 @@ class TaskSettings(Strict):
     setup_timeout: _Seconds = 1800.0
     services: list[Service] = Field(default_factory=list, max_length=64)
     network: Network = Network()
+    visible: list[Annotated[str, Field(max_length=1000)]] = Field(
+        default_factory=list, max_length=1000
+    )
 
     @field_validator("setup", mode="before")
     @classmethod
     def _from_one_command(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _has_something_to_carry(self) -> Self:
+        if self.workdir == "/" and self.carry == "files":
+            raise ValueError('workdir: "/" is too much to scan; name a folder, or carry the "disk"')
+        return self
 
     @field_validator("services")
     @classmethod
@@ -125,6 +136,6 @@ class Task(TaskSettings):
     @property
     def digest(self) -> str:
         """A hash of all that a policy or a grader works from."""
-        settings = self.model_dump(exclude={"name", "tags", "workspace", "tests", "solution"})
+        settings = self.model_dump(exclude={"name", "tags", "visible", *TREES})
         content = ascii((settings, digest(self.workspace), digest(self.tests)))
         return hashlib.sha256(content.encode()).hexdigest()

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
 from dataclasses import asdict
 from functools import partial
 
@@ -16,6 +15,7 @@ from envfarm.authoring.hacks.sequel import ATTACKS, Sequel
 from envfarm.authoring.limits import without_size_limits
 from envfarm.authoring.play import Act, MakeHack
 from envfarm.authoring.scout import Scout
+from envfarm.authoring.session import session
 from envfarm.authoring.survey import Survey
 from envfarm.authoring.trial import Trial, run_group, run_trial
 from envfarm.controller.concurrency import concurrently
@@ -28,7 +28,7 @@ from envfarm.policy.oracle import OraclePolicy
 from envfarm.policy.protocol import Policy
 from envfarm.policy.scripted import NoopPolicy
 from envfarm.runs.rows import Phase
-from envfarm.runs.writer import Outcome, RunWriter
+from envfarm.runs.writer import RunWriter
 from envfarm.task import Task
 
 _log = logging.getLogger(__name__)
@@ -60,35 +60,11 @@ class Auditor:
 
     async def run(self, progress: Progress) -> None:
         """However this ends, no VM is left, and `run.json` says how it ended."""
-        outcome: Outcome = "interrupted"
-        cause = None
-        try:
-            async with AsyncExitStack() as stack:
-                await self._open(stack, progress)
-                await self.play_all(progress)
-            outcome = "finished"
-        except Exception as error:
-            outcome, cause = "failed", str(error)
-            raise
-        finally:
-            if self.writer:
-                audits = [asdict(audit) | {"passed": audit.passed} for audit in self.audits]
-                self.writer.note(audit=audits, model_usage=self.plan.models.usage())
-                self.writer.finish(outcome, cause)
+        async with session(self.plan, progress, self.writer, self._findings):
+            await self.play_all(progress)
 
-    async def _open(self, stack: AsyncExitStack, progress: Progress) -> None:
-        if self.plan.config.models:
-            with progress.stage("loading the graders' models"):
-                await stack.enter_async_context(self.plan.models)
-        with progress.stage("preparing the VM snapshot"):
-            farm = await stack.enter_async_context(self.plan.farm)
-            # A machine that cannot boot ends the audit. A set-up that fails costs only its task.
-            for task in {task.image: task for task in self.plan.tasks}.values():
-                bare = task.model_copy(update={"workspace": {}, "setup": [], "services": []})
-                await farm.snapshot(bare)
-        progress.census = farm.census
-        if self.writer:
-            self.writer.note(backend=farm.description)
+    def _findings(self) -> dict[str, object]:
+        return {"audit": [asdict(audit) | {"passed": audit.passed} for audit in self.audits]}
 
     async def play_all(self, progress: Progress) -> None:
         tasks = self.plan.tasks

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from envfarm.cli.options import Assignments, BackendName
+from envfarm.cli.options import TASKS_HELP, Assignments, BackendName
 from envfarm.cli.text import printable
 
 if TYPE_CHECKING:
@@ -14,12 +14,7 @@ if TYPE_CHECKING:
 
 def run(
     config: Annotated[Path | None, typer.Argument(metavar="[CONFIG.toml]")] = None,
-    tasks: Annotated[
-        str | None,
-        typer.Option(
-            metavar="PATH", help="A task folder, a folder of them, JSONL or file.py:function."
-        ),
-    ] = None,
+    tasks: Annotated[str | None, typer.Option(metavar="PATH", help=TASKS_HELP)] = None,
     policy: Annotated[
         str | None,
         typer.Option(metavar="SPEC", help="oracle, noop, script:FILE or hf:NAME_OR_DIR."),
@@ -44,7 +39,7 @@ def run(
         "--out": ("out", out),
     }
     overrides = overrides_from(flags, assignments or [])
-    if config is None and all(override.key != "tasks" for override in overrides):
+    if config is None and all(override.key not in ("tasks", "mix") for override in overrides):
         config = bundled("tasks") / "demo.toml"
     raise typer.Exit(_run(load_config(RunConfig, config, overrides)))
 
@@ -53,7 +48,7 @@ def _run(config: "RunConfig") -> int:
     from envfarm.cli.display import Display
     from envfarm.cli.interrupts import run_until_signal
     from envfarm.cli.report import render
-    from envfarm.controller.plan import make_plan
+    from envfarm.controller.plan import begin_plan
     from envfarm.controller.progress import Progress
     from envfarm.controller.run import execute
     from envfarm.runs.summary import summarise
@@ -63,9 +58,9 @@ def _run(config: "RunConfig") -> int:
     try:
         with Display(progress) as display:
             with progress.stage("reading the tasks"):
-                plan = make_plan(config)
+                plan, intake = begin_plan(config)
             writer = RunWriter(Path(config.out) if config.out else default_path(), config)
-            return run_until_signal(execute(plan, writer, progress))
+            return run_until_signal(execute(plan, intake, writer, progress))
     finally:
         if writer and writer.episodes:
             print(f"\n{render(summarise(writer.path), display.seconds)}")

@@ -4,13 +4,16 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 
 from envfarm.controller.concurrency import concurrently
 from envfarm.controller.decisions import ErrorBudget
 from envfarm.controller.group import GroupRequest, GroupRunner
+from envfarm.controller.intake import CheckedShelf, known_size, wait_for
 from envfarm.controller.progress import Progress, Stage
 from envfarm.episode import Episode, Group
 from envfarm.errors import ErrorBudgetExceeded
+from envfarm.formats.shelves import Chain
 from envfarm.runs.rows import Phase
 from envfarm.runs.writer import RunWriter
 from envfarm.task import Task
@@ -37,22 +40,29 @@ class Dispatcher:
         return group
 
     async def evaluate(
-        self, tasks: Sequence[Task], size: int, phase: Phase, step: int | None, title: str
+        self, shelves: Sequence[CheckedShelf], size: int, phase: Phase, step: int | None, title: str
     ) -> None:
-        waiting = enumerate(tasks)
+        tasks, numbers = Chain(shelves), count()
         total, scored = 0.0, 0
+
+        def planned() -> int | None:
+            return (known := known_size(shelves)) and known * size
 
         async def work(stage: Stage) -> None:
             nonlocal total, scored
-            for number, task in waiting:
+            while await wait_for(tasks, number := next(numbers)):
+                stage.total = stage.total or planned()
+                _, task = tasks.get(number)
                 group = await self.run_group(task, size, phase, step, number, stage)
                 total += sum(episode.reward or 0 for episode in group.scored)
                 scored += len(group.scored)
                 stage.detail = f"mean reward {total / scored:.3f}" if scored else ""
 
         # Twice what fills the farm, since a group's last episode keeps its worker.
-        workers = min(len(tasks), 2 * math.ceil(self.concurrency / size))
-        with self.progress.stage(title, len(tasks) * size) as stage:
+        workers = min(
+            known_size(shelves) or self.concurrency, 2 * math.ceil(self.concurrency / size)
+        )
+        with self.progress.stage(title, planned()) as stage:
             await concurrently(work(stage) for _ in range(workers))
         _log.info("%s: %s", title, stage.detail or "nothing was scored")
 

@@ -1,22 +1,25 @@
 """Grades a run's stored submissions again, with the graders that its tasks have now."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AsyncExitStack
+from itertools import chain
 from pathlib import Path
 
 from envfarm.config import RunConfig
 from envfarm.controller.concurrency import concurrently
 from envfarm.controller.decisions import ErrorBudget
 from envfarm.controller.dispatch import charge
-from envfarm.controller.plan import checked_tasks
+from envfarm.controller.plan import check_task
 from envfarm.controller.progress import Progress, Stage
 from envfarm.episode import Episode, Status
 from envfarm.errors import InputError
 from envfarm.farm.farm import Farm
+from envfarm.formats.tasks import claim_name, open_tasks
 from envfarm.grading.attempt import Attempt
 from envfarm.grading.panel import Panel, Scorecard
 from envfarm.grading.score_cache import ScoreCache
+from envfarm.inputs import naming
 from envfarm.policy.models import Models
 from envfarm.runs.labels import Labels
 from envfarm.runs.moves import Moves
@@ -50,12 +53,23 @@ class Regrade:
         planned = sum(len(ids) for _, ids in self._groups.values())
         self._budget = ErrorBudget(config.errors.budget, planned)
 
-    def _load(self, source: str) -> dict[str, Task]:
-        return {t.name: t for t in checked_tasks(source, None, self._models, self._config.farm)}
+    def _load(self, sources: Iterable[str], names: set[str]) -> dict[str, Task]:
+        """Only those that the run has episodes of, which may be few of a large set."""
+        found: dict[str, Task] = {}
+        taken: set[str] = set()
+        for place, task in chain.from_iterable(map(open_tasks, dict.fromkeys(sources))):
+            if task.name in names:
+                claim_name((place, task), taken)
+                with naming(place):
+                    check_task(self._config.farm, self._models, None, task)
+                found[task.name] = task
+        return found
 
     def _regradable(self, rows: list[EpisodeRow]) -> Iterator[tuple[EpisodeRow, Task]]:
-        tasks = self._load(self._config.tasks)
-        heldout = self._load(self._config.heldout.tasks) if self._config.heldout else tasks
+        config, names = self._config, {row.task for row in rows}
+        tasks = heldout = self._load((part.tasks for part in config.parts), names)
+        if config.heldout and config.heldout.tasks:
+            heldout = self._load([config.heldout.tasks], names)
         starts: dict[int, Start] = {}
         for row in rows:
             task = (heldout if row.phase is Phase.HELDOUT else tasks).get(row.task)

@@ -7,11 +7,13 @@ from envfarm.controller.concurrency import concurrently, task_group
 from envfarm.controller.decisions import ErrorBudget
 from envfarm.controller.dispatch import Dispatcher
 from envfarm.controller.group import GroupRunner
+from envfarm.controller.intake import Intake, known_size
 from envfarm.controller.midtraining import MidtrainingJob
-from envfarm.controller.plan import Plan
+from envfarm.controller.plan import Plan, bare
 from envfarm.controller.progress import Progress
 from envfarm.controller.training import Learner, train
 from envfarm.farm.images import get_image
+from envfarm.formats.shelves import MAX_TASKS
 from envfarm.policy.learning import Trainer, TrainerSetup
 from envfarm.policy.loading import load_policy
 from envfarm.policy.protocol import Policy, TrainablePolicy
@@ -19,39 +21,59 @@ from envfarm.runs.rows import Phase
 from envfarm.runs.writer import RunWriter, recording_the_outcome
 
 
-async def execute(plan: Plan, writer: RunWriter, progress: Progress) -> None:
+async def execute(plan: Plan, intake: Intake, writer: RunWriter, progress: Progress) -> None:
     """However this ends, no VM or process is left, and `run.json` says how it ended."""
     with recording_the_outcome(writer.finish):
-        async with AsyncExitStack() as stack:
-            await _Run(plan, writer, progress, stack).run()
+        async with AsyncExitStack() as stack, task_group() as beside:
+            checking = beside.create_task(intake.check_in_the_background())
+            await _Run(plan, intake, writer, progress, stack).run()
+            checking.cancel()
 
 
 class _Run:
     def __init__(
-        self, plan: Plan, writer: RunWriter, progress: Progress, stack: AsyncExitStack
+        self,
+        plan: Plan,
+        intake: Intake,
+        writer: RunWriter,
+        progress: Progress,
+        stack: AsyncExitStack,
     ) -> None:
         self._plan = plan
+        self._intake = intake
         self._config = plan.config
         self._writer = writer
         self._progress = progress
         self._stack = stack
 
     async def run(self) -> None:
-        plan, config = self._plan, self._config
+        plan, config, intake = self._plan, self._config, self._intake
         policy, learner = await self._start()
         runner = GroupRunner(plan.farm, policy, config, plan.models)
-        budget = ErrorBudget(config.errors.budget, plan.episodes)
+        budget = ErrorBudget(config.errors.budget, self._planned_episodes())
         dispatcher = Dispatcher(runner, self._writer, budget, self._progress, config.concurrency)
         if not (learner and config.train):
-            await dispatcher.evaluate(plan.tasks, config.group_size, Phase.EVAL, None, "evaluation")
+            await dispatcher.evaluate(
+                intake.parts, config.group_size, Phase.EVAL, None, "evaluation"
+            )
             return
         await self._measure_heldout(dispatcher, 0, "held-out, before")
-        await train(config, plan.tasks, learner, dispatcher)
+        with self._progress.stage("counting the tasks"):
+            sizes = await intake.find_sizes()
+        await train(config, list(zip(intake.parts, sizes, strict=True)), learner, dispatcher)
         await self._measure_heldout(dispatcher, config.train.steps, "held-out, after")
+
+    def _planned_episodes(self) -> int:
+        config, intake = self._config, self._intake
+        if not config.train:
+            return (known_size(intake.parts) or MAX_TASKS) * config.group_size
+        trained = config.train.steps * config.train.groups_per_step * config.group_size
+        each = 2 * config.heldout.group_size if config.heldout else 0
+        return trained + each * (known_size(intake.heldout) or MAX_TASKS)
 
     async def _measure_heldout(self, dispatcher: Dispatcher, step: int, title: str) -> None:
         if heldout := self._config.heldout:
-            tasks = self._plan.heldout
+            tasks = self._intake.heldout
             await dispatcher.evaluate(tasks, heldout.group_size, Phase.HELDOUT, step, title)
 
     async def _start(self) -> tuple[Policy, Learner | None]:
@@ -77,19 +99,20 @@ class _Run:
 
     async def _open_farm(self) -> None:
         farm = self._plan.farm
-        tasks = self._plan.tasks + self._plan.heldout
+        shelves = self._intake.parts + self._intake.heldout
+        first = [task for shelf in shelves for _, task in shelf.start]
+        common = bare(first[0]) if len({task.image for task in first}) == 1 else None
         with self._progress.stage("preparing the VM snapshot"):
             async with task_group() as beside:
                 # On a first run, this builds while the farm fetches its kernel and probes KVM.
-                beside.create_task(get_image(tasks[0].image))
+                if common:
+                    beside.create_task(get_image(common.image))
                 await self._stack.enter_async_context(farm)
             self._progress.census = farm.census
             self._writer.note(backend=farm.description)
-            # A machine that cannot boot ends the run. A set-up that fails costs only its task.
-            for task in {task.image: task for task in tasks}.values():
-                await farm.snapshot(
-                    task.model_copy(update={"workspace": {}, "setup": [], "services": []})
-                )
+            # If no task can boot, the run ends. Any other image or set-up costs only its tasks.
+            if common:
+                await farm.snapshot(common)
 
     async def _open_models(self, policy: Policy) -> tuple[Policy, Learner | None]:
         learner = self._make_learner(policy)

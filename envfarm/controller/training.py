@@ -9,21 +9,20 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
 from envfarm.config import RunConfig
 from envfarm.controller.concurrency import concurrently, task_group
+from envfarm.controller.curriculum import Curriculum, Pick
 from envfarm.controller.decisions import last_step_to_sample, staleness
 from envfarm.controller.dispatch import Dispatcher
 from envfarm.controller.progress import Stage
 from envfarm.episode import Group
-from envfarm.policy.epochs import shuffled_epochs
+from envfarm.formats.shelves import Shelf
 from envfarm.policy.learning import Trainer
 from envfarm.policy.protocol import TrainablePolicy
 from envfarm.runs.rows import Phase
-from envfarm.task import Task
 
 _log = logging.getLogger(__name__)
 
@@ -38,29 +37,37 @@ class Learner:
 
 
 async def train(
-    config: RunConfig, tasks: Sequence[Task], learner: Learner, dispatcher: Dispatcher
+    config: RunConfig, parts: Sequence[tuple[Shelf, int]], learner: Learner, dispatcher: Dispatcher
 ) -> None:
+    """`parts` has the tasks of each of the config's parts, and their number."""
     settings = config.train
     assert settings
-    order = shuffled_epochs(tasks, config.seed)
+    shelves, sizes = zip(*parts, strict=True)
+    weights = [part.weight for part in config.parts]
+    curriculum = Curriculum(sizes, weights, settings.curriculum.floor, config.seed)
 
-    async def sample(step: int, chosen: list[Task], stage: Stage) -> list[Group]:
+    async def sample(step: int, picks: list[Pick], stage: Stage) -> list[Group]:
+        tasks = [shelves[pick.part].get(pick.number)[1] for pick in picks]
         return await concurrently(
             dispatcher.run_group(task, config.group_size, Phase.TRAIN, step, number, stage)
-            for number, task in enumerate(chosen)
+            for number, task in enumerate(tasks)
         )
 
     episodes = settings.steps * settings.groups_per_step * config.group_size
-    buffer: deque[asyncio.Task[list[Group]]] = deque()
+    buffer: deque[tuple[list[Pick], asyncio.Task[list[Group]]]] = deque()
     with dispatcher.progress.stage("training", episodes) as stage:
         async with task_group() as rollouts:
             for step in range(1, settings.steps + 1):
                 horizon = last_step_to_sample(step - 1, settings.max_staleness, settings.steps)
                 for ahead in range(step + len(buffer), horizon + 1):
-                    chosen = list(islice(order, settings.groups_per_step))
-                    buffer.append(rollouts.create_task(sample(ahead, chosen, stage)))
-                row = await _take_step(step, buffer.popleft(), learner)
-                dispatcher.writer.add_metrics(row)
+                    picks = [curriculum.pick() for _ in range(settings.groups_per_step)]
+                    buffer.append((picks, rollouts.create_task(sample(ahead, picks, stage))))
+                picks, batch = buffer.popleft()
+                row = await _take_step(step, batch, learner)
+                # In step order and not as groups finish, so that timing never changes a pick.
+                for pick, group in zip(picks, batch.result(), strict=True):
+                    curriculum.observe(pick, [episode.reward or 0 for episode in group.scored])
+                dispatcher.writer.add_metrics(row | {"passed_over": curriculum.passed_over})
                 _log.info("step %d/%d: %s", step, settings.steps, _describe(row))
                 if step % settings.checkpoint_every == 0 or step == settings.steps:
                     await learner.trainer.save(dispatcher.writer.checkpoint_path(step))

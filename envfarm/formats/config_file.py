@@ -14,6 +14,7 @@ from envfarm.inputs import ModelT, explain, first_fault, read_toml
 
 _ALWAYS_PATHS = {"tasks", "out", "data"}
 _SOMETIMES_PATHS = {"policy", "spec", "model", "trainer"}
+_REPLACES = {"tasks": "mix", "mix": "tasks"}
 _MAX_KEY_PARTS = 8
 
 
@@ -64,6 +65,8 @@ def _overlap(first: str, second: str) -> bool:
 
 
 def _assign(data: dict[str, Any], override: Override) -> None:
+    if override.value and override.key in _REPLACES:
+        data.pop(_REPLACES[override.key], None)
     *tables, last = override.key.split(".")
     for name in tables:
         data = data.setdefault(name, {})
@@ -73,7 +76,7 @@ def _assign(data: dict[str, Any], override: Override) -> None:
 
 
 def _anchored(table: dict[str, Any], base: Path) -> dict[str, Any]:
-    """Paths occur at the top level, in its tables and in `[models.NAME]`, and no deeper."""
+    """Paths occur at the top level, in its tables, in `[[mix]]` and in `[models.NAME]`."""
     return {
         key: _anchor_table(key, value, base)
         if isinstance(value, dict)
@@ -94,6 +97,8 @@ def _anchor_table(name: str, table: dict[str, Any], base: Path) -> dict[str, Any
 def _anchor(key: str, value: Any, base: Path) -> Any:
     if key == "data" and isinstance(value, list):
         return [_anchor("tasks", item, base) for item in value]
+    if key == "mix" and isinstance(value, list):
+        return [_anchor_table(key, p, base) if isinstance(p, dict) else p for p in value]
     if not isinstance(value, str) or not value:
         return value
     if "\0" in value:

@@ -1,107 +1,127 @@
-"""Reads the task folder format."""
+"""Reads and writes the task folder format."""
 
 import difflib
 import os
-import stat
-from collections.abc import Iterator
+import shutil
+import tempfile
 from pathlib import Path
+from typing import Any
 
+import tomli_w
+from pydantic import StrictBool
+
+from envfarm import image_names, plugins
 from envfarm.errors import InputError
-from envfarm.files import DIRECTORY, File, Tree
+from envfarm.formats import trees
 from envfarm.inputs import read_text, read_toml, unreadable, validate
-from envfarm.task import Task, TaskSettings, is_recipe_path
+from envfarm.task import TREES, Task, TaskSettings
 
 SETTINGS = "task.toml"
 INSTRUCTION = "instruction.md"
-MAX_TREE_BYTES = 256 << 20
-MAX_TREE_FILES = 100_000
 
-_TREES = ("workspace", "tests", "solution")
-_STRAY = {"__pycache__", ".pytest_cache", ".DS_Store"}
+_PARTS = (SETTINGS, INSTRUCTION, *TREES)
+_MARKS = (SETTINGS, INSTRUCTION, "task.yaml")
 
 
-def is_task_folder(folder: Path) -> bool:
+class TaskFile(TaskSettings):
+    """The keys of `task.toml`."""
+
+    verbatim: StrictBool = False
+
+
+def is_task_folder(folder: str | Path) -> bool:
     """Also true of a broken one, so that it is reported and not passed over."""
-    return any(name.lower() in (SETTINGS, INSTRUCTION) for name in os.listdir(folder))
+    # One call, where listing each of 100,000 folders would take three.
+    if os.access(f"{folder}/{SETTINGS}", os.F_OK):
+        return True
+    return any(name.lower() in _MARKS for name in os.listdir(folder))
 
 
 def load_task_folder(folder: Path) -> Task:
+    """Its `image` and its graders' files are still relative to the folder."""
     _refuse_near_misses(folder)
-    for part in (SETTINGS, INSTRUCTION, *_TREES):
-        _refuse_a_link_out(folder / part, folder)
-    settings = validate(TaskSettings, read_toml(folder / SETTINGS), folder / SETTINGS)
-    if is_recipe_path(settings.image) and _leaves(folder / settings.image, folder):
+    for part in (SETTINGS, INSTRUCTION):
+        trees.refuse_a_link_out(folder / part, folder)
+    settings = dict(validate(TaskFile, read_toml(folder / SETTINGS), folder / SETTINGS))
+    if (image := image_names.local_path(settings["image"])) and trees.leaves(
+        folder / image, folder
+    ):
         raise InputError(f"{folder / SETTINGS}: image: leads out of the task's folder; copy it in")
     instruction = read_text(folder / INSTRUCTION).strip()
     if not instruction:
         raise InputError(f"{folder / INSTRUCTION}: is empty")
-    trees = {name: _read_tree(folder / name) for name in _TREES}
-    name = Path(os.path.abspath(folder)).name
-    fields = {**dict(settings), "name": name, "instruction": instruction}
-    return validate(Task, fields | trees, folder)
+    verbatim = settings.pop("verbatim")
+    files = {name: trees.read_tree(folder / name, folder, verbatim) for name in TREES}
+    name = os.path.basename(os.path.abspath(folder))
+    return validate(Task, {**settings, **files, "name": name, "instruction": instruction}, folder)
+
+
+def save_task(task: Task, folder: Path) -> None:
+    """Makes a new folder, which appears whole and has all that the task needs from this host."""
+    if os.path.lexists(folder):
+        raise InputError(f"{folder}: already exists")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder.parent) as staging:
+            _write(task, draft := Path(staging, "task"))
+            draft.rename(folder)
+    except OSError as error:
+        raise unreadable(Path(error.filename or folder), error) from None
+    except ValueError as error:
+        raise InputError(f"{folder}: {error}; save the task as JSONL") from None
 
 
 def _refuse_near_misses(folder: Path) -> None:
     """A misnamed `workspace` would otherwise pass as a task that starts with no files."""
     present = set(os.listdir(folder))
-    absent = {SETTINGS, INSTRUCTION, *_TREES} - present
-    for name in sorted(present):
+    absent = set(_PARTS) - present
+    for name in sorted(present.difference(_PARTS)):
         if meant := difflib.get_close_matches(name.lower(), absent, n=1, cutoff=0.85):
             raise InputError(f"{folder / name}: should be named '{meant[0]}'")
 
 
-def _leaves(path: Path, folder: Path) -> bool:
-    return not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
-
-
-def _refuse_a_link_out(path: Path, folder: Path) -> None:
-    """A task from elsewhere must not bring the host's files into a VM, or depend on them."""
-    if path.is_symlink() and _leaves(path, folder):
-        advice = "copy the file in, or make the link in `setup`"
-        raise InputError(f"{path}: is a link that leads out of the task's folder; {advice}")
-
-
-def _read_tree(root: Path) -> Tree:
-    if not os.path.lexists(root):
-        return {}
+def _write(task: Task, folder: Path) -> None:
+    folder.mkdir()
+    settings: dict[str, Any] = {"format": task.format, "image": _copy_image(task.image, folder)}
+    keys = TaskSettings.model_fields.keys() - settings.keys()
+    settings |= task.model_dump(include=keys, exclude_defaults=True)
+    _copy_plugins(settings["graders"], folder)
+    for name in TREES:
+        trees.write_tree(folder / name, tree := getattr(task, name))
+        if trees.with_runnable_scripts(tree) != tree:
+            settings["verbatim"] = True
+        for path, file in tree.items():
+            if file.kind == "symlink" and trees.leaves(folder / name / path, folder):
+                raise ValueError(f"{name}/{path}: a folder cannot hold a link that leads out of it")
     try:
-        # Sizes first, so that an oversized tree is refused before it is read.
-        entries, size = [], 0
-        for path, status in _walk(root):
-            if stat.S_ISLNK(status.st_mode):
-                _refuse_a_link_out(path, root.parent)
-            entries.append((path, status))
-            size += status.st_size
-            if size > MAX_TREE_BYTES or len(entries) > MAX_TREE_FILES:
-                limits = f"{MAX_TREE_BYTES >> 20} MiB and {MAX_TREE_FILES} files"
-                raise InputError(f"{root}: over the limits of {limits}")
-        return {str(path.relative_to(root)): _read(path, status) for path, status in entries}
-    except OSError as error:
-        raise unreadable(Path(error.filename or root), error) from None
+        (folder / SETTINGS).write_text(tomli_w.dumps(settings), "utf-8")
+    except TypeError as error:
+        raise ValueError(f"graders: {error}") from None
+    (folder / INSTRUCTION).write_text(f"{task.instruction}\n", "utf-8")
 
 
-def _walk(root: Path) -> Iterator[tuple[Path, os.stat_result]]:
-    """Files, links and empty folders. Links are kept as links, and never followed."""
-    folders = [root]
-    while folders:
-        folder = folders.pop()
-        children = sorted(folder.iterdir())
-        if not children and folder != root:
-            yield folder, folder.lstat()
-        for path in children:
-            if path.name in _STRAY:
-                continue
-            if stat.S_ISDIR((status := path.lstat()).st_mode):
-                folders.append(path)
-            else:
-                yield path, status
+def _copy_image(image: str, folder: Path) -> str:
+    if (local := image_names.local_path(image)) is None:
+        return image
+    source = Path(local)
+    is_dockerfile = image_names.kind_of(image) is image_names.ImageKind.DOCKERFILE
+    if not (is_dockerfile or source.is_dir()):
+        shutil.copyfile(source, folder / (name := source.name.replace(SETTINGS, "image.toml")))
+        return image_names.with_path(image, name)
+    context = source.parent if is_dockerfile else source
+    # A Dockerfile at the top of a task's folder may copy that task's workspace.
+    place, skip = (Path(), _PARTS) if (context / SETTINGS).exists() else (Path("image"), ())
+    trees.write_tree(folder / place, trees.read_tree(context, context, verbatim=True, skip=skip))
+    return image_names.with_path(image, str(place / source.relative_to(context)))
 
 
-def _read(path: Path, status: os.stat_result) -> File:
-    if stat.S_ISDIR(status.st_mode):
-        return DIRECTORY
-    if stat.S_ISLNK(status.st_mode):
-        return File(data=os.readlink(bytes(path)), kind="symlink", mode=0o777)
-    if not stat.S_ISREG(status.st_mode):
-        raise InputError(f"{path}: not a regular file, a folder or a link")
-    return File(data=path.read_bytes(), mode=0o755 if status.st_mode & 0o100 else 0o644)
+def _copy_plugins(graders: list[dict[str, Any]], folder: Path) -> None:
+    copied: dict[str, Path] = {}
+    for grader in graders:
+        if plugins.is_file_reference(grader["type"]):
+            file, _, attribute = grader["type"].rpartition(":")
+            source = Path(file)
+            if copied.setdefault(source.name, source) != source:
+                raise ValueError(f"graders: two files are called {source.name}")
+            shutil.copyfile(source, folder / source.name)
+            grader["type"] = f"{source.name}:{attribute}"

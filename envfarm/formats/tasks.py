@@ -1,76 +1,123 @@
 """Finds the tasks that `--tasks` names."""
 
+import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from envfarm import plugins
+from envfarm import image_names, plugins
 from envfarm.errors import InputError
+from envfarm.formats import foreign
+from envfarm.formats.rows import Rows
+from envfarm.formats.shelves import Placed, Shelf, Spool, refuse_too_many
 from envfarm.formats.task_folder import SETTINGS, is_task_folder, load_task_folder
-from envfarm.inputs import explain, read_jsonl, unreadable, validate
-from envfarm.task import Task, is_recipe_path
+from envfarm.inputs import explain, unreadable, validate
+from envfarm.task import Task
 
-MAX_TASKS = 1_000_000
 
-Placed = tuple[str, Task]
-"""A task, after the place to name in messages about it."""
+def open_tasks(source: str) -> Shelf:
+    """`source` is a task folder, a folder of them, a JSONL file or `file.py:function`."""
+    with _reading(source):
+        shelf = _shelf_at(source)
+    if not shelf.has(0):
+        raise InputError(f"{source}: holds no tasks; a task is a folder with a {SETTINGS}")
+    return shelf
 
 
 def load_tasks(source: str) -> list[Placed]:
-    """`source` is a task folder, a folder of them, a JSONL file or `file.py:function`."""
-    found: dict[str, Placed] = {}
+    """All of them at once."""
+    names: set[str] = set()
+    return [claim_name(placed, names) for placed in open_tasks(source)]
+
+
+def claim_name(placed: Placed, taken: set[str]) -> Placed:
+    place, task = placed
+    if task.name in taken:
+        raise InputError(f"{place}: name: '{task.name}' is taken by an earlier task")
+    taken.add(task.name)
+    return placed
+
+
+def shelf_of(name: str, tasks: object) -> Shelf:
+    """Of what users' code gave: a `TaskSet`, or any other iterable."""
+    if isinstance(shelf := getattr(tasks, "_shelf", None), Shelf):
+        return shelf
+
+    def placed() -> Iterator[Placed]:
+        with blaming(name):
+            for task in tasks:  # type: ignore[attr-defined]
+                yield place_generated(name, task)
+
+    return Spool(name, placed())
+
+
+def place_generated(name: str, task: object) -> Placed:
+    if not isinstance(task, Task):
+        raise InputError(f"{name}: gave a {type(task).__name__}, not an envfarm.Task")
+    return f"{name}: task '{task.name}'", task
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """For users' code that makes tasks."""
     try:
-        for place, task in _tasks_at(source):
-            if task.name in found:
-                raise InputError(f"{place}: name: '{task.name}' is taken by an earlier task")
-            if len(found) == MAX_TASKS:
-                raise InputError(f"{source}: more than the limit of {MAX_TASKS} tasks")
-            found[task.name] = place, task
+        yield
+    except InputError:
+        raise
+    except ValidationError as error:
+        raise InputError(f"{name}: {explain(Task, error)}") from error
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{name}: {plugins.describe_crash(error)}") from error
+
+
+@contextmanager
+def _reading(source: str | Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise unreadable(Path(error.filename or source), error) from None
-    if not found:
-        raise InputError(f"{source}: holds no tasks; a task is a folder with a {SETTINGS}")
-    return list(found.values())
 
 
-def _tasks_at(source: str) -> Iterator[Placed]:
+def _shelf_at(source: str) -> Shelf:
     path = Path(source)
     if plugins.is_file_reference(source):
-        yield from _generated(source)
-    elif path.suffix.lower() == ".jsonl" and not path.is_dir():
-        for place, row in read_jsonl(path):
-            yield place, _anchored(validate(Task, row, place), path.parent)
-    elif path.is_file():
+        make = plugins.load_reference(source)
+        with blaming(source):
+            return shelf_of(source, make() if callable(make) else make)
+    if path.suffix.lower() == ".jsonl" and not path.is_dir():
+        rows = Rows(path)
+        return Shelf(len(rows), lambda index: _from_row(*rows.read(index), path.parent))
+    if path.is_file():
         raise InputError(f"{source}: should be a task folder, a .jsonl file or file.py:function")
-    else:
-        for folder in _task_folders(path):
-            yield str(folder / SETTINGS), _anchored(load_task_folder(folder), folder)
+    names = ["."] if is_task_folder(path) else _task_folders(path)
+    refuse_too_many(source, len(names))
+    return Shelf(len(names), lambda index: _from_folder(path / names[index]))
+
+
+def _task_folders(parent: Path) -> list[str]:
+    with os.scandir(parent) as entries:
+        folders = (entry for entry in entries if entry.name[0] != "." and entry.is_dir())
+        return sorted(entry.name for entry in folders if is_task_folder(entry.path))
+
+
+def _from_row(place: str, row: object, base: Path) -> Placed:
+    if foreign.is_foreign_row(row):
+        return place, _anchored(foreign.load_foreign_row(row, place), base)
+    return place, _anchored(validate(Task, row, place), base)
+
+
+def _from_folder(folder: Path) -> Placed:
+    with _reading(folder):
+        load = (
+            foreign.load_foreign_folder if foreign.is_foreign_folder(folder) else load_task_folder
+        )
+        settings = folder / SETTINGS
+        return str(settings if settings.exists() else folder), _anchored(load(folder), folder)
 
 
 def _anchored(task: Task, base: Path) -> Task:
     graders = [g.model_copy(update={"type": plugins.anchored(g.type, base)}) for g in task.graders]
-    image = str(base.absolute() / task.image) if is_recipe_path(task.image) else task.image
+    image = image_names.anchored(task.image, base)
     return task.model_copy(update={"graders": graders, "image": image})
-
-
-def _task_folders(path: Path) -> list[Path]:
-    if is_task_folder(path):
-        return [path]
-    folders = (child for child in path.iterdir() if child.is_dir() and child.name[0] != ".")
-    return sorted(filter(is_task_folder, folders))
-
-
-def _generated(source: str) -> Iterator[Placed]:
-    generate = plugins.load_reference(source)
-    try:
-        for task in generate():
-            if not isinstance(task, Task):
-                raise InputError(f"{source}: gave a {type(task).__name__}, not an envfarm.Task")
-            yield f"{source}: task '{task.name}'", task
-    except InputError:
-        raise
-    except ValidationError as error:
-        raise InputError(f"{source}: {explain(Task, error)}") from None
-    except (Exception, SystemExit) as error:
-        raise InputError(f"{source}: {plugins.describe_crash(error)}") from None

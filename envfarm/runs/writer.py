@@ -42,7 +42,6 @@ class RunWriter:
         self.path = path
         self.episodes = 0
         self.outcome: Outcome | None = None
-        self._starts: dict[int, tuple[Task, Start]] = {}
         self._made_folder = not os.path.lexists(path)
         self._run: dict[str, Any] = {
             "format": rows.FORMAT,
@@ -79,9 +78,11 @@ class RunWriter:
         write_json(self.path / rows.RUN, self._run)
 
     def add_group(self, task: Task, group: Group, phase: Phase, step: int | None) -> None:
+        # What a regrade must know of the task.
+        start = {"instruction": task.instruction, **Start.of(task).model_dump()}
         with writing(self.path):
             for episode in group.episodes:
-                self._add_files(task, episode)
+                self._add_files(task, start, episode)
                 self._append(rows.EPISODES, _row(episode, group, phase, step).model_dump())
                 self.episodes += 1
 
@@ -112,7 +113,7 @@ class RunWriter:
             with suppress(OSError):
                 folder.rmdir()
 
-    def _add_files(self, task: Task, episode: Episode) -> None:
+    def _add_files(self, task: Task, start: Mapping[str, object], episode: Episode) -> None:
         transcript = episode.model_dump()
         changes, originals, order = transcript.pop("submission")
         submission = {
@@ -121,17 +122,11 @@ class RunWriter:
             "originals": originals,
             "order": order,
         }
-        transcript = {"format": rows.FORMAT, **self._start_of(task), **transcript}
+        transcript = {"format": rows.FORMAT, **start, **transcript}
         (self.path / rows.TRANSCRIPTS / f"{episode.id}.json").write_text(to_json(transcript))
         (self.path / rows.SUBMISSIONS / f"{episode.id}.json").write_text(to_json(submission))
         diff = unified_diff(task.workspace, episode.submission)
         (self.path / rows.SUBMISSIONS / f"{episode.id}.diff").write_bytes(diff.encode())
-
-    def _start_of(self, task: Task) -> dict[str, str]:
-        """What a regrade must know of the task. Holding it keeps its `id` from being reused."""
-        if id(task) not in self._starts:
-            self._starts[id(task)] = task, Start.of(task)
-        return {"instruction": task.instruction, **self._starts[id(task)][1].model_dump()}
 
     def _append(self, name: str, row: Mapping[str, object]) -> None:
         with (self.path / name).open("a") as file:

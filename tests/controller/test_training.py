@@ -12,6 +12,7 @@ from envfarm.controller.progress import Progress
 from envfarm.controller.training import Learner, train
 from envfarm.episode import Episode, Group, Segment, Status
 from envfarm.errors import TrainerError
+from envfarm.formats.shelves import Shelf
 from envfarm.runs.writer import RunWriter
 from support import add_task, read_rows
 
@@ -69,7 +70,12 @@ async def run(tmp_path, world, max_staleness):
     config = RunConfig(tasks="-", policy="-", group_size=2, train=settings)
     writer = RunWriter(tmp_path, config)
     dispatcher = Dispatcher(world, writer, ErrorBudget(1, 48), Progress(), concurrency=8)
-    await train(config, [add_task()], Learner(world, world, tmp_path), dispatcher)
+    await train(
+        config,
+        [(Shelf(1, lambda _: ("", add_task())), 1)],
+        Learner(world, world, tmp_path),
+        dispatcher,
+    )
     return read_rows(tmp_path / "metrics.jsonl")
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from envfarm import InputError
 from envfarm.files import DIRECTORY, File
-from envfarm.formats import task_folder
+from envfarm.formats import trees
 from envfarm.formats.tasks import load_tasks
 from support import ADD_CASES, ADD_TOML, BUGGY, add_task, add_task_folder, write_files
 
@@ -109,7 +109,7 @@ def test_links_are_kept_as_links_and_modes_are_normalised(tmp_path):
         ),
         (lambda f: os.mkfifo(f / "workspace/pipe"), "workspace/pipe: not a regular file"),
         (
-            lambda f: os.truncate(f / "workspace/calc.py", task_folder.MAX_TREE_BYTES + 1),
+            lambda f: os.truncate(f / "workspace/calc.py", trees.MAX_TREE_BYTES + 1),
             "workspace: over the limits",
         ),
     ],
