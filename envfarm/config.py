@@ -21,7 +21,7 @@ Tag = Annotated[str, matching(r"[^!\0][^\0]{0,254}", "up to 255 characters, with
 TagFilter = Annotated[
     list[Annotated[str, matching(r"!?[^!\0][^\0]{0,254}", "a tag, or ! and a tag")]],
     Field(max_length=256),
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value, str | list[str]),
 ]
 
 

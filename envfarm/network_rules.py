@@ -99,4 +99,6 @@ def _as_list(value: Any) -> Any:
 
 
 _RuleText = Annotated[str, Field(max_length=300), AfterValidator(lambda t: str(parse_rule(t)))]
-AllowList: TypeAlias = Annotated[list[_RuleText], Field(max_length=1024), BeforeValidator(_as_list)]
+AllowList: TypeAlias = Annotated[
+    list[_RuleText], Field(max_length=1024), BeforeValidator(_as_list, str | list[str])
+]

@@ -15,6 +15,8 @@ from typing import Any
 from envfarm.errors import InputError
 from envfarm.inputs import suggest
 
+_FILE_MODULE = "_envfarm_plugin_"
+
 
 @cache
 def registered(group: str) -> dict[str, EntryPoint]:
@@ -28,6 +30,23 @@ def load(group: str, kind: str, name: str) -> Any:
     if ":" in name:
         return load_reference(name)
     raise InputError(f"unknown {kind} '{name}'{suggest(name, registered(group))}")
+
+
+def name_of(group: str, plugin: type) -> str:
+    """What `load` takes to find this class again."""
+    if not plugin.__qualname__.isidentifier():
+        raise ValueError(f"{plugin.__name__} should be defined at the top level of a module")
+    source = plugin.__module__
+    file = getattr(sys.modules.get(source), "__file__", None) or ""
+    if file.endswith(".py") and source.startswith(("__main__", _FILE_MODULE)):
+        source = os.path.abspath(file)
+    names = (name for name, point in registered(group).items() if _is_named_by(point, plugin))
+    return next(names, f"{source}:{plugin.__name__}")
+
+
+def _is_named_by(point: EntryPoint, plugin: type) -> bool:
+    """Imports nothing: a class that exists has had its package imported."""
+    return getattr(sys.modules.get(point.module), point.attr, None) is plugin
 
 
 def anchored(name: str, base: Path) -> str:
@@ -69,7 +88,7 @@ def describe_crash(error: BaseException) -> str:
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"{path}: no such file")
-    name = f"_envfarm_plugin_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]}"
+    name = f"{_FILE_MODULE}{hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]}"
     if name not in sys.modules:
         spec = spec_from_file_location(name, path)
         assert spec and spec.loader

@@ -1,13 +1,23 @@
-"""A task as a value: complete, serialisable and free of host paths."""
+"""A task as a value: complete and serialisable."""
 
 import hashlib
 import posixpath
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, StrictBool, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictBool,
+    field_validator,
+    model_validator,
+)
 
+from envfarm import plugins
 from envfarm.config import Tag, VmDisk, VmMemory
-from envfarm.files import Tree, digest
+from envfarm.files import File, Tree, digest
 from envfarm.inputs import Strict, matching
 from envfarm.network_rules import AllowList
 
@@ -17,11 +27,7 @@ TESTS = "/tests"
 TREES = ("workspace", "tests", "solution")
 
 Carry = Literal["files", "disk", "live", "machine"]
-
-
-def is_recipe_path(image: str) -> bool:
-    """Any other image is the name of a bundled recipe."""
-    return image.lower().endswith(".toml")
+_Content = str | bytes | File | Mapping[str, object]
 
 
 def _as_script(command: str) -> str:
@@ -59,6 +65,14 @@ class GraderSpec(Strict):
     model_config = ConfigDict(extra="allow")
 
     type: str = Field(min_length=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_grader(cls, value: Any) -> Any:
+        if not isinstance(value, BaseModel) or isinstance(value, GraderSpec):
+            return value
+        keys = value.model_dump(mode="json", exclude_unset=True, by_alias=True)
+        return {"type": plugins.name_of("graders", type(value)), **keys}
 
 
 class Service(Strict):
@@ -102,7 +116,7 @@ class TaskSettings(Strict):
         default_factory=list, max_length=1000
     )
 
-    @field_validator("setup", mode="before")
+    @field_validator("setup", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _from_one_command(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
@@ -132,6 +146,36 @@ class Task(TaskSettings):
     workspace: Tree = Field(default_factory=dict, repr=False)
     tests: Tree = Field(default_factory=dict, repr=False)
     solution: Tree = Field(default_factory=dict, repr=False)
+
+    if TYPE_CHECKING:
+        # What it accepts is wider than what it then holds.
+        def __init__(
+            self,
+            *,
+            name: str,
+            instruction: str,
+            graders: Sequence[BaseModel | Mapping[str, object]],
+            workspace: Mapping[str, _Content] = ...,
+            tests: Mapping[str, _Content] = ...,
+            solution: Mapping[str, _Content] = ...,
+            format: Literal[1] = ...,
+            tags: Sequence[str] = ...,
+            image: str = ...,
+            workdir: str | None = ...,
+            user: str | None = ...,
+            env: Mapping[str, str] = ...,
+            carry: Carry = ...,
+            cpus: int = ...,
+            memory_mib: int | None = ...,
+            disk_mib: int | None = ...,
+            park: bool = ...,
+            time_limit: float | None = ...,
+            setup: str | Sequence[str] = ...,
+            setup_timeout: float = ...,
+            services: Sequence[Service | Mapping[str, object]] = ...,
+            network: Network | Mapping[str, str | Sequence[str]] = ...,
+            visible: Sequence[str] = ...,
+        ) -> None: ...
 
     @property
     def digest(self) -> str:

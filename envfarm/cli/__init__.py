@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from envfarm.cli import clean, doctor, image, midtrain, regrade, run, shell, task
+from envfarm.cli import clean, doctor, image, midtrain, regrade, run, schema, shell, task
 from envfarm.cli.text import printable
 from envfarm.errors import EnvfarmError, InputError
 
@@ -19,6 +19,7 @@ _app.command(cls=shell.WithCommand)(shell.shell)
 _app.command()(doctor.doctor)
 _app.add_typer(image.app, name="image")
 _app.command()(clean.clean)
+_app.command()(schema.schema)
 
 
 @_app.callback(invoke_without_command=True)

@@ -2,10 +2,13 @@ import json
 import os
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from envfarm import InputError
 from envfarm.files import DIRECTORY, File
 from envfarm.formats import trees
+from envfarm.formats.rows import Rows
 from envfarm.formats.tasks import load_tasks
 from support import ADD_CASES, ADD_TOML, BUGGY, add_task, add_task_folder, write_files
 
@@ -59,6 +62,34 @@ def test_a_folder_as_people_save_it_is_the_same_as_a_clean_one(tmp_path):
     assert tasks_in(messy) == tasks_in(clean)
 
 
+def test_a_script_saved_on_windows_is_the_same_as_a_clean_one(tmp_path):
+    scripts = {"tests/check": "#!/usr/bin/env python3\nok()\n", "workspace/set up.sh": "make\n"}
+    data = {"workspace/a.csv": "\ufeffa\r\n", "workspace/lib.rs": "#![no_std]\r\n"}
+    clean = write_files(add_task_folder(tmp_path / "clean/add"), scripts | data)
+    for name in scripts:
+        (clean / name).chmod(0o755)
+    saved = {name: "\ufeff" + text.replace("\n", "\r\n") for name, text in scripts.items()}
+    messy = write_files(add_task_folder(tmp_path / "messy/add"), saved | data | {"tests/._a": ""})
+    [task] = tasks_in(messy)
+    assert [task] == tasks_in(clean)
+    assert task.workspace["lib.rs"] == File(data=b"#![no_std]\r\n")
+    assert task.workspace["a.csv"].data == data["workspace/a.csv"].encode()
+    (messy / "task.toml").write_text("verbatim = true\n" + ADD_TOML)
+    assert tasks_in(messy)[0].tests == {"check": File(data=saved["tests/check"].encode())}
+
+
+@given(st.lists(st.sampled_from(["row", "row", "", " \t"])), st.sampled_from(["\n", "\r\n", "\r"]))
+def test_rows_keep_their_line_numbers_whatever_the_line_ends(tmp_path_factory, lines, end):
+    texts = [f'["é\u2028", {n}]' if line == "row" else line for n, line in enumerate(lines, 1)]
+    path = (
+        write_files(tmp_path_factory.getbasetemp(), {"rows": "\ufeff" + end.join(texts)}) / "rows"
+    )
+    rows = Rows(path)
+    assert [rows.read(index) for index in range(len(rows))] == [
+        (f"{path}:{n}", ["é\u2028", n]) for n, line in enumerate(lines, 1) if line == "row"
+    ]
+
+
 def test_a_recipes_path_starts_at_the_tasks_folder(tmp_path):
     add_task_folder(tmp_path / "add", 'image = "my tools.toml"\n' + ADD_TOML)
     assert tasks_in(tmp_path)[0].image == str(tmp_path / "add/my tools.toml")
@@ -105,6 +136,10 @@ def test_links_are_kept_as_links_and_modes_are_normalised(tmp_path):
         (lambda f: (f / "tests").symlink_to("../fine/workspace"), "tests: is a link that leads"),
         (
             lambda f: (f / "task.toml").write_text('image = "../own.toml"\n' + ADD_TOML),
+            "task.toml: image: leads out of the task's folder",
+        ),
+        (
+            lambda f: (f / "task.toml").write_text('image = "oci:../layout"\n' + ADD_TOML),
             "task.toml: image: leads out of the task's folder",
         ),
         (lambda f: os.mkfifo(f / "workspace/pipe"), "workspace/pipe: not a regular file"),

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import ConfigDict, Field, JsonValue, model_validator
 from pydantic_core import from_json
 
 from envfarm.inputs import Strict, matching
@@ -19,6 +19,8 @@ _ClassName = Annotated[str, matching(r"[^\W\d]\w*", "a class's name without its 
 
 
 class Case(Strict):
+    model_config = ConfigDict(json_schema_extra={"type": ["object", "string"]})
+
     name: str | None = Field(default=None, min_length=1, max_length=200)
     args: list[JsonValue] = Field(default_factory=list)
     kwargs: dict[str, JsonValue] = Field(default_factory=dict)

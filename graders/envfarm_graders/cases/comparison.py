@@ -5,7 +5,7 @@ import re
 from decimal import Decimal
 from typing import Any, Literal, TypeAlias
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import ConfigDict, Field, JsonValue, model_validator
 
 from envfarm.inputs import Strict
 
@@ -20,6 +20,8 @@ _EXACT = decimal.Context(prec=decimal.MAX_PREC)
 
 class Tolerance(Strict):
     """A number is right if it is within either bound. `relative` is a share of the answer."""
+
+    model_config = ConfigDict(json_schema_extra={"type": ["object", "number"]})
 
     absolute: float = Field(default=0.0, ge=0, strict=True)
     relative: float = Field(default=0.0, ge=0, strict=True)
