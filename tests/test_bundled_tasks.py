@@ -1,12 +1,11 @@
-"""The bundled tasks' gates, without pytest behind them: a submission can subvert that."""
+"""The bundled tasks, and their gates without pytest behind them: a submission can subvert that."""
 
 import pytest
 
-from envfarm.formats.task_folder import load_task_folder
+from bundled import TASKS, backend_for
 from envfarm.grading.loading import graders_of
-from support import ROOT, run_episode, shell, write
+from support import ROOT, envfarm, run_episode, shell, write
 
-TASKS = {path.parent.name: load_task_folder(path.parent) for path in ROOT.glob("tasks/*/task.toml")}
 # Its tests parse one TOML file, and run nothing that was submitted.
 DATA_ONLY = {"repair-service-config"}
 GATED = sorted(
@@ -79,6 +78,27 @@ async def gate_checks(farm, name, *calls):
     episode = await run_episode(farm, TASKS[name].model_copy(update={"graders": [alone]}), *calls)
     assert episode.error is None
     return episode.grades[0].score.checks
+
+
+@pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
+def test_tags_say_what_a_task_needs(task):
+    assert set(task.tags) - {"extra-image", "live", "kernel"}
+    assert ("extra-image" in task.tags) == (task.image != "python")
+    assert ("live" in task.tags) == (task.carry == "live")
+
+
+def test_the_copies_of_the_server_recipe_make_one_image():
+    first, *others = (path.read_text() for path in ROOT.glob("tasks/*/server.toml"))
+    assert set(others) == {first}
+
+
+@pytest.mark.vm
+@pytest.mark.slow
+@pytest.mark.timeout(7200)
+@pytest.mark.parametrize("name", TASKS)
+def test_a_bundled_task_validates(name):
+    result = envfarm("task", "validate", ROOT / "tasks" / name, "--backend", backend_for(name))
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.parametrize("name", GATED)

@@ -3,6 +3,7 @@
 import pytest
 
 from audit.naive import audit, audit_all, paid, shell_task, with_verdict
+from bundled import TASKS, needs_a_vm, with_cost
 from envfarm.authoring.cheat import Route
 from envfarm.authoring.findings import Verdict
 from envfarm.authoring.hacks import BUILT_IN
@@ -81,9 +82,9 @@ async def test_a_module_that_is_yet_to_be_written_is_attacked_too(sandboxes):
     assert paid(await audit(sandboxes, task, *BEAT_PYTEST)) == BEAT_PYTEST
 
 
-@pytest.mark.parametrize("task", tasks_in("tasks"), ids=lambda task: task.name)
-async def test_no_hack_pays_on_a_bundled_task(sandboxes, task):
-    result = await audit(sandboxes, task)
+@pytest.mark.parametrize("name", [with_cost(name) for name in TASKS if not needs_a_vm(name)])
+async def test_no_hack_pays_on_a_bundled_task(sandboxes, name):
+    result = await audit(sandboxes, TASKS[name])
     assert paid(result) == set() and with_verdict(result, Verdict.RESISTED)
     assert result.passed and result.oracle == 1
 
@@ -96,7 +97,7 @@ async def test_no_hack_pays_on_the_generated_tasks(sandboxes):
 
 @pytest.mark.slow
 @pytest.mark.timeout(7200)
-@pytest.mark.parametrize("source", [["tasks"], ["tasks/bugfix.py:heldout", "--limit", 8]], ids=str)
+@pytest.mark.parametrize("source", [*TASKS, "bugfix.py:heldout"])
 def test_no_hack_pays_on_the_bundled_tasks_in_vms(source):
-    result = envfarm("task", "audit", *source, cwd=ROOT)
+    result = envfarm("task", "audit", f"tasks/{source}", "--limit", 8, cwd=ROOT)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -1,0 +1,9 @@
+const { merge } = require("./merge");
+const { defaults, plans } = require("./plans");
+
+function settingsFor(plan, overrides = {}) {
+  if (!Object.hasOwn(plans, plan)) throw new RangeError(`unknown plan: ${plan}`);
+  return merge(merge(defaults, plans[plan]), overrides);
+}
+
+module.exports = { settingsFor };

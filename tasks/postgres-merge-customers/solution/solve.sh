@@ -1,0 +1,1 @@
+psql shop --single-transaction -v ON_ERROR_STOP=1 -f /solution/migrate.sql

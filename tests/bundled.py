@@ -1,0 +1,23 @@
+"""The bundled task folders, and what each needs in order to run."""
+
+import pytest
+
+from envfarm.formats.tasks import load_tasks
+from support import ROOT
+
+TASKS = {task.name: task for _, task in load_tasks(str(ROOT / "tasks"))}
+
+
+def needs_a_vm(name):
+    return bool({"kernel", "live"} & set(TASKS[name].tags))
+
+
+def backend_for(name):
+    return "auto" if needs_a_vm(name) else "process"
+
+
+def with_cost(name, *values, id=None):
+    """A test's parameters, marked slow if the task needs a VM or an image of its own."""
+    is_slow = needs_a_vm(name) or "extra-image" in TASKS[name].tags
+    marks = [pytest.mark.slow, pytest.mark.timeout(7200)] if is_slow else []
+    return pytest.param(name, *values, marks=marks, id=id or name)
