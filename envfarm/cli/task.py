@@ -2,10 +2,13 @@
 
 import typer
 
-from envfarm.cli import task_audit
+from envfarm.cli import task_audit, task_new, task_synth, task_validate
 
 app = typer.Typer(rich_markup_mode=None)
+app.command()(task_new.new)
+app.command()(task_validate.validate)
 app.command()(task_audit.audit)
+app.command()(task_synth.synth)
 
 
 @app.callback(invoke_without_command=True)
