@@ -25,10 +25,9 @@ pack() {
   root=$(buildah mount "$(buildah from --pull-never "$1")")
   shift
   cd "$root"
-  for folder in dev etc proc root run sys tmp; do
-    [ -e $folder ] || [ -L $folder ] || mkdir $folder
+  for needed in dev:755 etc:755 proc:555 root:700 run:755 sys:555 tmp:1777; do
+    [ -e ${needed%:*} ] || [ -L ${needed%:*} ] || mkdir -m ${needed#*:} ${needed%:*}
   done
-  [ -L tmp ] || chmod 1777 tmp
   rm -f etc/resolv.conf etc/hostname etc/hosts run/.containerenv
   mksquashfs . /out/root.squashfs "$@" -quiet -no-progress -mem 256M -exit-on-error
 }

@@ -1,6 +1,7 @@
 """The names of images in registries."""
 
 import ipaddress
+import posixpath
 import re
 from itertools import product
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 from envfarm.errors import InputError
 
 _HUB = "docker.io"
-_OFFICIAL = "library/"
+_OFFICIAL = "library"
 _PART = r"[a-z0-9]+(?:(?:\.|__?|-+)[a-z0-9]+)*"
 _REGISTRY = re.compile(r"([a-zA-Z0-9][a-zA-Z0-9.-]*|\[[0-9a-fA-F:]+\])(?::\d{1,5})?", re.ASCII)
 _REST = re.compile(
@@ -39,8 +40,9 @@ class Reference(NamedTuple):
         """The ways that a user may write it."""
         names = [f"{self.registry}/{self.repository}"]
         if self.registry == _HUB:
-            short = self.repository.removeprefix(_OFFICIAL)
-            names += [self.repository, short, f"{_HUB}/{short}"]
+            names.append(self.repository)
+        if self.registry == _HUB and posixpath.dirname(self.repository) == _OFFICIAL:
+            names += [short := posixpath.basename(self.repository), f"{_HUB}/{short}"]
         tags = [f":{self.tag}", *([""] if self.tag == "latest" else [])]
         pins = [f"@{self.digest}", f":{self.tag}@{self.digest}"] if self.digest else []
         return [name + version for version, name in product(pins + tags, names)]
@@ -58,5 +60,5 @@ def parse_reference(name: str) -> Reference:
     repository, tag, digest = match.groups()
     registry = registry.lower().replace(f"index.{_HUB}", _HUB)
     if registry == _HUB and "/" not in repository:
-        repository = _OFFICIAL + repository
+        repository = f"{_OFFICIAL}/{repository}"
     return Reference(registry, repository, tag or "latest", digest)

@@ -34,7 +34,8 @@ for path in /usr /bin /sbin /lib /lib64 /etc/alternatives /etc/ld.so.cache /etc/
 done
 mkdir -p dev proc run var sys/fs/cgroup etc/containers
 mount -t tmpfs -o mode=755 tmpfs dev
-for name in null zero full random urandom tty; do bind /dev/$name /dev/$name; done
+# A device on a read-only mount can be written to, but keeps its owner and mode.
+for name in null zero full random urandom tty; do lend /dev/$name /dev/$name; done
 mkdir dev/pts dev/shm
 mount -t devpts -o newinstance,ptmxmode=666 devpts dev/pts
 mount -t tmpfs tmpfs dev/shm
