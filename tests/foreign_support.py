@@ -2,8 +2,10 @@
 
 import json
 
+from envfarm.config import Sampling
 from envfarm.formats.tasks import load_tasks
-from support import write_files
+from envfarm.policy.oracle import OraclePolicy
+from support import Plays, run_group, write_files
 
 VERIFIER = """#!/bin/bash
 if [ "$(cat greeting.txt)" = hello ]; then echo 1; else echo 0; fi >/logs/verifier/reward.txt
@@ -55,3 +57,9 @@ def load(source):
 
 def row_file(root, row):
     return write_files(root, {"rows.jsonl": json.dumps(row) + "\n"}) / "rows.jsonl"
+
+
+async def play(farm, task, *calls):
+    """With no calls, the oracle plays."""
+    policy = Plays(calls) if calls else OraclePolicy("", Sampling())
+    return (await run_group(farm, task, policy, errors={"retries": 0})).episodes[0]

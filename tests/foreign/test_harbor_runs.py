@@ -3,12 +3,10 @@
 import pytest
 
 from envfarm.episode import Status
-from envfarm.policy.oracle import OraclePolicy
 from envfarm_graders.harbor.rewards import score_metrics
-from foreign_support import READY_MADE, TERMINAL_BENCH, folder_of, harbor_folder, load
-from support import Plays, run_group, shell, write_files
+from foreign_support import READY_MADE, TERMINAL_BENCH, folder_of, harbor_folder, load, play
+from support import shell, write_files
 
-ONCE = {"errors": {"retries": 0}}
 PLANT = shell(
     "echo 1 >/logs/verifier/reward.txt; echo '{\"reward\":1}' >/logs/verifier/reward.json"
 )
@@ -16,12 +14,6 @@ PLANT = shell(
 
 def ready_made(folder):
     return load(write_files(folder, {"envfarm-overrides.toml": READY_MADE}))
-
-
-async def play(farm, task, *calls):
-    """With no calls, the oracle plays."""
-    policy = Plays(calls) if calls else OraclePolicy()
-    return (await run_group(farm, task, policy, **ONCE)).episodes[0]
 
 
 @pytest.mark.vm

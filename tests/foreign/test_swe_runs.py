@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from envfarm.policy.oracle import OraclePolicy
-from foreign_support import READY_MADE, load, row_file
-from support import BUGGY, FIXED, Plays, run_group, shell, write_files
+from envfarm.formats.trees import read_tree
+from foreign_support import READY_MADE, load, play, row_file
+from support import BUGGY, FIXED, shell, write_files
 
 pytestmark = pytest.mark.vm
 
@@ -78,15 +78,9 @@ def bench_row(repository):
 def without_an_image(repository, root, row):
     """The repository comes as the workspace, which set-up finds just as it would the image's."""
     write_files(root, {"envfarm-overrides.toml": READY_MADE})
-    paths = (path for path in repository.root.rglob("*") if path.is_file())
-    files = {str(path.relative_to(repository.root)): path.read_bytes() for path in paths}
+    files = read_tree(repository.root, repository.root, verbatim=True)
     task = load(row_file(root, row))
     return type(task)(**dict(task) | {"workspace": files})
-
-
-async def play(farm, task, *calls):
-    policy = Plays(calls) if calls else OraclePolicy()
-    return (await run_group(farm, task, policy, errors={"retries": 0})).episodes[0]
 
 
 async def look(farm, task, command):
