@@ -25,7 +25,7 @@ _MOST_FUNCTION_TAGS = 100
 def image_of(project: Project, settings: Settings) -> list[str]:
     """Its name, and then what pip adds. A --pip replaces the repository's rule for that package."""
     chosen = {_package(line): line for line in settings.pip}
-    if project.name in chosen:
+    if canonicalize_name(project.name) in chosen:
         raise InputError(f"--pip {project.name}: that would put the correct code in the image")
     if settings.image is None:
         own = [line for line in project.requirements if _package(line) not in chosen]

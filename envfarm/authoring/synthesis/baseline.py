@@ -92,7 +92,7 @@ async def measure(project: Project, lab: Lab, farm: Farm, intact: Task) -> Basel
         left_out=len(first.tests) - len(names),
         missing=_missing(first),
         covered={path: sorted(covered[path]) for path in project.functions if path in covered},
-        copies=await lab.copies(),
+        copies=_in_common(project, await lab.copies()),
     )
 
 
@@ -115,6 +115,12 @@ async def _graded(intact: Task, farm: Farm, tests: list[str]) -> list[str]:
 def _test(project: Project, trace: Trace, seconds: float) -> Test:
     functions = sorted(_keys(project.function_at(*call) for call in trace.calls))
     return Test(seconds=round(seconds, 3), functions=functions, explores=bool(trace.lines))
+
+
+def _in_common(project: Project, copies: dict[str, list[str]]) -> dict[str, list[str]]:
+    """A file with none of a module's functions has its name by chance."""
+    ours = {path: {each.node.name for each in project.functions[path]} for path in copies}
+    return {path: both for path in copies if (both := sorted(ours[path] & set(copies[path])))}
 
 
 def _missing(probe: Probe) -> list[str]:

@@ -2,11 +2,11 @@
 
 import ast
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from envfarm.authoring.synthesis.functions import Function, parse
 
@@ -38,8 +38,6 @@ class Rejection(StrEnum):
 @dataclass(frozen=True)
 class Candidate:
     method: Method
-    origin: str
-    """The operator and its place, or the commit."""
     files: dict[str, bytes]
     functions: tuple[Function, ...] = ()
     """Those that it changes, as they are in the correct code."""
@@ -48,13 +46,16 @@ class Candidate:
     """What an instruction must not say, besides the code."""
     rejection: Rejection | None = None
 
-    @property
-    def id(self) -> str:
-        return f"{self.method}:{self.origin}"
-
     @cached_property
     def code(self) -> str | None:
         return fingerprint(self.files)
+
+
+class Draft(NamedTuple):
+    """A candidate that is not made yet, so that a resumed run passes over it cheaply."""
+
+    id: str
+    make: Callable[[], Candidate]
 
 
 def fingerprint(files: dict[str, bytes]) -> str | None:

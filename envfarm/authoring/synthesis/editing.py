@@ -4,12 +4,12 @@ import ast
 import random
 from collections.abc import Container, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import libcst as cst
 from libcst.metadata import MetadataWrapper, PositionProvider
 
-from envfarm.authoring.synthesis.candidates import Candidate, Method, in_turn
+from envfarm.authoring.synthesis.candidates import Candidate, Draft, Method, Rejection, in_turn
 from envfarm.authoring.synthesis.functions import Function, statements
 from envfarm.authoring.synthesis.operators import OPERATORS
 
@@ -25,16 +25,13 @@ class _Module:
         definitions = (node for node in self.places if isinstance(node, cst.FunctionDef))
         self.definitions = {self.places[node].start.line: node for node in definitions}
 
-    def replacing(self, old: cst.CSTNode, new: cst.CSTNode) -> bytes:
-        return cst.ensure_type(self.tree.deep_replace(old, new), cst.Module).bytes
-
 
 _module = lru_cache(maxsize=256)(_Module)
 
 
 def planted(
     function: Function, source: bytes, covered: Container[int], seed: int
-) -> Iterator[Candidate]:
+) -> Iterator[Draft]:
     """Every slip on a line that a test runs, taking the operators in turn."""
     with suppress(cst.ParserSyntaxError, RecursionError):
         module, chance = _module(source), random.Random(f"{seed} {function.path} {function.name}")
@@ -56,7 +53,7 @@ def _reached(module: _Module, node: cst.CSTNode, covered: Container[int]) -> Ite
 
 def _slips(
     function: Function, module: _Module, nodes: list[cst.CSTNode], name: str, chance: random.Random
-) -> Iterator[Candidate]:
+) -> Iterator[Draft]:
     kind, operator = OPERATORS[name]
     slips: list[tuple[cst.CSTNode, cst.CSTNode]] = []
     for node in nodes:
@@ -64,13 +61,11 @@ def _slips(
         with suppress(cst.CSTValidationError):
             slips += ((node, new) for new in (operator(node) if isinstance(node, kind) else ()))
     for number in chance.sample(range(len(slips)), len(slips)):
-        with suppress(cst.CSTValidationError):
-            files = {function.path: module.replacing(*slips[number])}
-            origin = f"{function.path}:{function.lines.start}:{name}:{number}"
-            yield Candidate(Method.PLANT, origin, files, (function,), (f"operator:{name}",))
+        make = partial(_candidate, Method.PLANT, function, module, *slips[number], name)
+        yield Draft(f"plant:{function.path}:{function.lines.start}:{name}:{number}", make)
 
 
-def deleted(function: Function, source: bytes) -> Iterator[Candidate]:
+def deleted(function: Function, source: bytes) -> Iterator[Draft]:
     """The function with only its signature and docstring, unless it is too small to ask for."""
     body = statements(function.node)
     if sum(1 for statement in body for _ in ast.walk(statement)) < _LEAST_DELETED_NODES:
@@ -84,6 +79,21 @@ def deleted(function: Function, source: bytes) -> Iterator[Candidate]:
             new = block.with_changes(body=[*docstring, *stub], footer=())
         else:
             new = cst.IndentedBlock(stub)
-        origin = f"{function.path}:{function.lines.start}"
-        files = {function.path: module.replacing(block, new)}
-        yield Candidate(Method.DELETE, origin, files, (function,))
+        make = partial(_candidate, Method.DELETE, function, module, block, new)
+        yield Draft(f"delete:{function.path}:{function.lines.start}", make)
+
+
+def _candidate(
+    method: Method,
+    function: Function,
+    module: _Module,
+    old: cst.CSTNode,
+    new: cst.CSTNode,
+    operator: str = "",
+) -> Candidate:
+    try:
+        source = cst.ensure_type(module.tree.deep_replace(old, new), cst.Module).bytes
+    except (cst.CSTValidationError, RecursionError):
+        return Candidate(method, {}, rejection=Rejection.SYNTAX)
+    tags = (f"operator:{operator}",) if operator else ()
+    return Candidate(method, {function.path: source}, (function,), tags)

@@ -54,7 +54,7 @@ def example_of(failure: Failure, tests: Tree) -> Example | None:
     private = {name for s in module.body for name in _bound(s)} | {a.arg for a in test.args.args}
     shown = {name for step in steps for name in _bound(step)} | failure.values.keys()
     is_whole = (private - shown).isdisjoint(re.findall(r"(?<![\w.])\w+", code))
-    return Example(_ADDRESS.sub("", code), _outcome(failure), is_whole)
+    return Example(_ADDRESS.sub("", code), _outcome(failure, reached[-1]), is_whole)
 
 
 def _holds(node: ast.stmt, line: int) -> bool:
@@ -118,10 +118,18 @@ def _spelled(statement: ast.stmt) -> str:
     return ast.unparse(statement)
 
 
-def _outcome(failure: Failure) -> str:
-    """The first line alone: those after it may quote source."""
-    line = _ADDRESS.sub("", failure.message.strip().partition("\n")[0])
-    line = "".join(char for char in line if char.isprintable())
-    line = line if len(line) <= _MESSAGE_CHARS else f"{line[:_MESSAGE_CHARS]}..."
+def _outcome(failure: Failure, check: ast.stmt) -> str:
+    """A check in a helper may fail with no message. Then the values that it was given are shown."""
     kind = re.sub(r"\W", "", failure.type)[:80]
-    return f"{kind}: {line}" if line else kind
+    if message := _first_line(failure.message):
+        return f"{kind}: {message}"
+    names = sorted(_names(check) & failure.variables.keys() - failure.values.keys())
+    got = [name for name in names if "expect" not in name.lower()][:2]
+    return "\n".join([kind, *(f"{n} is {_first_line(failure.variables[n])}" for n in got)])
+
+
+def _first_line(text: str) -> str:
+    """Those after it may quote source."""
+    line = _ADDRESS.sub("", text.strip().partition("\n")[0])
+    line = "".join(char for char in line if char.isprintable())
+    return line if len(line) <= _MESSAGE_CHARS else f"{line[:_MESSAGE_CHARS]}..."

@@ -4,7 +4,9 @@ A task is written under a hidden name, entered in the journal, and then renamed.
 moment leaves only whole tasks in sight, and the next run finishes or removes the rest.
 """
 
+import codecs
 import fcntl
+import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -25,6 +27,7 @@ from envfarm.task import Task
 JOURNAL = "synthesis.jsonl"
 RECIPE = "image.toml"
 _UNFINISHED = ".unfinished"
+_OPENING = b'{"format":'
 
 
 class Header(BaseModel):
@@ -134,11 +137,31 @@ def _claim(folder: Path) -> BinaryIO:
     except OSError as error:
         raise unreadable(folder, error) from None
     try:
+        _lock(file, folder)
+        _mend(file, folder)
+    except InputError:
+        file.close()
+        raise
+    return file
+
+
+def _lock(file: BinaryIO, folder: Path) -> None:
+    try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        file.close()
         raise InputError(f"{folder}: another synthesis is writing to it") from None
+
+
+def _mend(file: BinaryIO, folder: Path) -> None:
+    """A kill may have cut the last row short. An editor may have taken only its line end."""
     file.seek(0)
-    # A kill may have cut the last row short.
-    file.truncate(file.read().rfind(b"\n") + 1)
-    return file
+    data = file.read()
+    if not _OPENING.startswith(data.removeprefix(codecs.BOM_UTF8).lstrip()[: len(_OPENING)]):
+        raise InputError(f"{folder / JOURNAL}: is not a journal of synthesis; choose another --out")
+    last = data.rpartition(b"\n")[2]
+    try:
+        json.loads(last)
+        file.write(b"\n")
+        file.flush()
+    except ValueError:
+        file.truncate(len(data) - len(last))

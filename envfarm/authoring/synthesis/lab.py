@@ -32,6 +32,7 @@ class Failure(BaseModel):
     line: int = 0
     values: dict[str, str] = {}
     """The test's parameters."""
+    variables: dict[str, str] = {}
     aliases: dict[str, str] = {}
     """The attributes of its class that stand for a class or function of another name."""
 

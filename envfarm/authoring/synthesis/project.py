@@ -14,8 +14,7 @@ from envfarm.authoring.synthesis.layout import Layout
 from envfarm.authoring.synthesis.metadata import Metadata, read_metadata
 from envfarm.authoring.synthesis.pytest_config import PytestConfig
 from envfarm.errors import InputError
-from envfarm.farm.provision import _MOST_LOOSE_BYTES as MOST_LOOSE_BYTES
-from envfarm.farm.provision import _MOST_LOOSE_FILES as MOST_LOOSE_FILES
+from envfarm.farm.provision import MOST_LOOSE_BYTES, MOST_LOOSE_FILES
 from envfarm.files import File, Tree, digest
 
 # Room for a change that makes a file longer.

@@ -52,8 +52,8 @@ def _about_tests(baseline: Baseline) -> Iterator[str]:
     yield f"Tests: {len(baseline.tests)} used; {baseline.left_out} failed, flaked or were skipped."
     if baseline.missing:
         yield f"Some tests could not import {_some(baseline.missing)}. --pip adds a package."
-    if copied := [path for path, names in baseline.copies.items() if names]:
-        yield f"The image has its own copy of {_some(copied)}, so their functions are not used."
+    if copied := list(baseline.copies):
+        yield f"The image has its own copy of {_some(copied)}, so the functions in it are not used."
 
 
 def _some(names: Sequence[str]) -> str:

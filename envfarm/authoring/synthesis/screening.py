@@ -10,6 +10,7 @@ from envfarm.authoring.synthesis import editing
 from envfarm.authoring.synthesis.baseline import Baseline
 from envfarm.authoring.synthesis.candidates import (
     Candidate,
+    Draft,
     Method,
     Rejection,
     fingerprint,
@@ -37,7 +38,7 @@ class Trial:
 
 def line_up(
     project: Project, baseline: Baseline, methods: Sequence[Method], seed: int
-) -> Iterator[Candidate]:
+) -> Iterator[Draft]:
     """Methods take turns, as do functions, so that a few tasks are already a varied set."""
 
     def functions(method: Method) -> Iterator[tuple[Function, bytes]]:
@@ -73,9 +74,9 @@ class Screen:
             for path, file in project.workspace.items()
         }
 
-    def take(self, candidates: Iterable[Candidate], count: int) -> list[Trial]:
-        new = (candidate for candidate in candidates if candidate.id not in self._decided)
-        return [self._before_running(candidate) for candidate in islice(new, count)]
+    def take(self, drafts: Iterable[Draft], count: int) -> list[Trial]:
+        new = (draft for draft in drafts if draft.id not in self._decided)
+        return [self._before_running(draft) for draft in islice(new, count)]
 
     def after_running(self, trial: Trial, probe: Probe) -> None:
         tests = (trial.job and trial.job.limits) or {}
@@ -94,8 +95,9 @@ class Screen:
                 trial.outcome.rejection = Rejection.SAME_TESTS
             self._symptoms.add(trial.outcome.symptom)
 
-    def _before_running(self, candidate: Candidate) -> Trial:
-        outcome = Outcome(candidate=candidate.id, method=candidate.method, code=candidate.code)
+    def _before_running(self, draft: Draft) -> Trial:
+        candidate = draft.make()
+        outcome = Outcome(candidate=draft.id, method=candidate.method, code=candidate.code)
         outcome.rejection = candidate.rejection or self._fault_in_code(candidate)
         self._codes.add(candidate.code)
         if outcome.rejection:
@@ -129,5 +131,5 @@ class Screen:
 
 
 def _symptom(candidate: Candidate, failed: Iterable[str]) -> str:
-    place = [(each.path, each.name) for each in candidate.functions] or sorted(candidate.files)
+    place = sorted(candidate.files), [each.name for each in candidate.functions]
     return hashlib.sha256(ascii((place, sorted(failed))).encode()).hexdigest()[:16]

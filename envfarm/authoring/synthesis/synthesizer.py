@@ -95,9 +95,9 @@ class Synthesizer:
         screen = await asyncio.to_thread(
             Screen, project, baseline, settings.max_tests, journal.outcomes
         )
-        candidates = line_up(project, baseline, settings.methods, self._config.seed)
+        drafts = line_up(project, baseline, settings.methods, self._config.seed)
         size = _BATCH * max(1, self._width // _SLOTS_PER_LAB_VM)
-        while trials := await asyncio.to_thread(screen.take, candidates, size):
+        while trials := await asyncio.to_thread(screen.take, drafts, size):
             jobs = [trial.job for trial in trials if trial.job]
             batches = (jobs[start : start + _BATCH] for start in range(0, len(jobs), _BATCH))
             probes = (p for batch in await concurrently(map(self._lab.run, batches)) for p in batch)

@@ -22,6 +22,7 @@ from typing import Any
 import pytest
 
 TESTS, WORKSPACE, LOG = "/tests", "/workspace", "/tmp/probe.log"
+PLAIN = (str, bytes, int, float, bool, list, tuple, dict, set, type(None))
 OPTIONS = ["-qq", "--tb=native", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
 OPTIONS += ["--rootdir", TESTS, "--confcutdir", TESTS, TESTS]
 
@@ -42,7 +43,8 @@ class Tracer:
             self.paths[name] = real[len(WORKSPACE) + 1 :] if real.startswith(WORKSPACE) else None
         if not (path := self.paths[name]):
             return None
-        self.calls.add((path, frame.f_code.co_firstlineno))
+        if frame.f_code.co_name != "<module>":
+            self.calls.add((path, frame.f_code.co_firstlineno))
         return self.on_line
 
     def on_line(self, frame: FrameType, event: str, argument: object) -> Any:
@@ -116,11 +118,13 @@ def describe(item: pytest.Item, error: BaseException) -> dict[str, Any]:
     if entry:
         path = os.path.relpath(entry.tb_frame.f_code.co_filename, TESTS)
         failure.update(path=path, line=entry.tb_lineno)
-    # The changed code may have broken either.
+    variables = list(entry.tb_frame.f_locals.items())[:50] if entry else []
+    # The changed code may have broken any of these.
     with contextlib.suppress(Exception):
         failure["message"] = encodable(str(error))
         values = getattr(getattr(item, "callspec", None), "params", {})
         failure["values"] = {name: encodable(repr(value)) for name, value in values.items()}
+        failure["variables"] = {n: encodable(repr(v)) for n, v in variables if type(v) in PLAIN}
         owner = getattr(item, "cls", None)
         members = ((name, getattr(owner, name)) for name in dir(owner) if name[0] != "_")
         named = ((name, getattr(member, "__name__", name)) for name, member in members)
