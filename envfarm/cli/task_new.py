@@ -42,7 +42,7 @@ def new(
     scaffold(folder := Path(path), template, image)
     # A folder that starts with a dash would be taken for a flag.
     quoted = printable(shlex.quote(f"./{path}" if path.startswith("-") else path))
-    parts = [
+    parts: list[tuple[str, ...]] = [
         (f"  {name}{'/' * (folder / name).is_dir()}", role)
         for name, role in _PARTS.items()
         if (folder / name).exists()
