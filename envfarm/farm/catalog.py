@@ -76,10 +76,8 @@ class Catalog:
     async def with_workspace(self, base: Snapshot) -> Snapshot:
         """An image's snapshot has the image's own workspace ready, for root."""
         context = replace(base.context, env={})
-        if (
-            not context.user
-            and context.workspace == Context.of_image(base.saved.spec.image).workspace
-        ):
+        ready = Context.of_image(base.saved.spec.image).workspace
+        if context.workspace == ready and not context.user:
             return base
         saved = await self._derive(
             base.saved,

@@ -61,7 +61,7 @@ class Context:
 
     @property
     def owner(self) -> tuple[int, int] | None:
-        return self.account and (self.account.uid, self.account.gid)
+        return (self.account.uid, self.account.gid) if self.account else None
 
     def for_program(self, env: Mapping[str, str]) -> Header:
         """The arguments of a call that starts a program, with these variables added."""

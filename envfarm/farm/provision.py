@@ -14,16 +14,16 @@ from envfarm.files import digest
 from envfarm.task import Service, Task
 
 # Past either of these, writing the files into each clone costs more than a snapshot of their own.
-_MOST_LOOSE_FILES = 500
-_MOST_LOOSE_BYTES = 4 << 20
+MOST_LOOSE_FILES = 500
+MOST_LOOSE_BYTES = 4 << 20
 _RETRY_SECONDS = 0.2
 _SHOWN_CHARS = 1000
 
 
 def needs_own_snapshot(task: Task) -> bool:
-    if task.setup or task.services or len(task.workspace) > _MOST_LOOSE_FILES:
+    if task.setup or task.services or len(task.workspace) > MOST_LOOSE_FILES:
         return True
-    return sum(len(file.data) for file in task.workspace.values()) > _MOST_LOOSE_BYTES
+    return sum(len(file.data) for file in task.workspace.values()) > MOST_LOOSE_BYTES
 
 
 def identity(task: Task, context: Context) -> object:

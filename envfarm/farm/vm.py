@@ -92,11 +92,11 @@ class VM:
 
     async def within(self, context: Context) -> Self:
         """The same machine, with that context. Raises `ValueError` for no such user. Not public."""
-        if context.user and not context.account:
+        if (user := context.user) and not context.account:
             if Capability.USERS not in self._can:
-                raise StartError(f"this backend has no user but root, so not {context.user!r}")
+                raise StartError(f"this backend has no user but root, so not {user!r}; use a VM")
             files = [await self._read_accounts(path) for path in ("/etc/passwd", "/etc/group")]
-            context = replace(context, account=find_account(context.user, *files))
+            context = replace(context, account=find_account(user, *files))
         return self._seen_with(context)
 
     def _seen_with(self, context: Context) -> Self:

@@ -63,10 +63,10 @@ async def test_a_program_that_the_image_lacks_is_an_error(sandboxes, task_on, gr
 
 async def test_a_workdir_that_is_a_link_is_refused(sandboxes, task_on):
     task = task_on(
-        IMAGE, SUMS, workdir="/bin/link", setup="cd /; rm -r $OLDPWD; ln -s /app $OLDPWD"
+        IMAGE, SUMS, workdir="/srv/link", setup="cd /; rm -r $OLDPWD; ln -s /app $OLDPWD"
     )
     episode = await run_episode(sandboxes, task)
-    assert "/bin/link is a link to /app; set `workdir` to that" in episode.error
+    assert "/srv/link is a link to /app; set `workdir` to that" in episode.error
 
 
 @pytest.mark.slow
