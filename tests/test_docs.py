@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -46,15 +47,22 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors
 
 
+def test_the_example_of_a_mix_is_a_config():
+    blocks = BLOCK.findall((ROOT / "docs/sdk.md").read_text())
+    [text] = (body for _, title, body in blocks if title == "mix.toml")
+    config = RunConfig.model_validate(tomllib.loads(text) | {"policy": "hf:model"})
+    assert [part.weight for part in config.parts] == [3, 1]
+
+
 def config_defaults(model, prefix=""):
     for name, field in model.model_fields.items():
         kinds = getattr(field.annotation, "__args__", [field.annotation])
-        if name == "models":
+        if name in ("models", "mix"):
             yield name, ""
         elif tables := [k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)]:
             yield from config_defaults(tables[0], f"{prefix}{name}.")
         elif name not in ("device", "threads"):
-            unset = field.is_required() or field.default is None
+            unset = field.is_required() or field.default is None or field.default_factory
             yield prefix + name, "" if unset else str(field.default).lower()
 
 

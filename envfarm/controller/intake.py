@@ -5,6 +5,7 @@ rest are checked beside the first rollouts.
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -17,6 +18,8 @@ from envfarm.formats.task_set import TaskSet, on_shelf, shelf_under
 from envfarm.formats.tasks import claim_name
 from envfarm.inputs import naming
 from envfarm.task import TREES, Task
+
+_log = logging.getLogger(__name__)
 
 # The start of a set is about a second's reading, counted in work so that it is the same each time.
 _START_STEPS = 1000
@@ -92,7 +95,10 @@ class Intake:
 
     async def check_in_the_background(self) -> None:
         """Takes at most half of the loop's time."""
-        await _in_slices(self._steps(), pause=_SLICE_SECONDS)
+        shelves = self.heldout + self.parts
+        if not all(shelf.is_whole for shelf in shelves):
+            await _in_slices(self._steps(), pause=_SLICE_SECONDS)
+            _log.info("checked all %d tasks", sum(shelf.count for shelf in shelves))
 
     async def find_sizes(self) -> list[int]:
         """Of the parts to train on. Then any of their tasks can be read, which checks it."""

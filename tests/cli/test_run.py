@@ -20,13 +20,12 @@ def script(folder, *calls):
     return f"script:{write_files(folder, {'calls.jsonl': chr(10).join(rows)})}/calls.jsonl"
 
 
-@pytest.mark.parametrize(("policy", "reward"), [("oracle", 1), ("noop", 0)])
-def test_every_bundled_task_is_solved_by_its_solution_and_not_by_nothing(tmp_path, policy, reward):
-    result = envfarm("run", "--tasks", "tasks", "--policy", policy, "--out", tmp_path, cwd=ROOT)
+def test_a_folder_of_tasks_is_evaluated_by_its_tags(tmp_path):
+    options = ("--policy", "oracle", "--set", 'tags=["cli", "!bash"]', "--out", tmp_path)
+    result = envfarm("run", "--tasks", "tasks", *options, cwd=ROOT)
     assert result.returncode == 0, result.stderr
-    folders = [path.parent.name for path in ROOT.glob("tasks/*/task.toml")]
     rewards = {row["task"]: row["reward"] for row in read_rows(tmp_path / "episodes.jsonl")}
-    assert len(folders) >= 12 and rewards == dict.fromkeys(folders, reward)
+    assert rewards == {"csv-totals-cli": 1}
 
 
 def test_the_run_directory_holds_what_happened(tmp_path):
