@@ -31,7 +31,7 @@ COPY data /app/data
 VOLUME /app
 RUN <<EOF
 echo one > /app/lines
-chmod 4755 /app/lines
+chmod 4755 /app/data/a
 EOF
 RUN cat >> /app/lines <<-EOF
 	$PAINT
@@ -77,7 +77,7 @@ async def test_a_dockerfile_builds_as_docker_would(empty_home, busybox, tmp_path
     assert image.env["PATH"].startswith("/app:/usr/local/")
     found = listing(image)
     assert found["/app/made"] == "-rw-r--r-- 1000/1001"
-    assert found["/app/lines"] == "-rwsr-xr-x 0/0"
+    assert found["/app/data/a"] == "-rwsr-xr-x 0/0"
     assert found["/app/quoted"] == "-rw-r--r-- 0/0"
     assert found["/app/data/out"] == f"lrwxrwxrwx 0/0 -> {tmp_path}/secret"
     assert (found["/tmp"], "/cache/a" in found) == ("drwxrwxrwt 0/0", False)
@@ -101,12 +101,13 @@ async def test_a_build_borrows_the_hosts_network_settings_and_keeps_none(
     for name in ("PIP_INDEX_URL", "NPM_CONFIG_REGISTRY", "npm_config_registry"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("http_proxy", f"http://me:swordfish@{proxy}")
+    monkeypatch.setenv("no_proxy", "intranet")
     monkeypatch.setenv("OPENAI_API_KEY", "hunter2")
     steps = (
         f"RUN wget -qO /seen http://{proxy}/a && echo $PIP_INDEX_URL $NPM_CONFIG_REGISTRY >> /seen",
         "RUN grep -q bWluZQ== $PIP_CERT && ! grep PRIVATE $PIP_CERT && ! env | grep hunter2",
         f'RUN test ! -e {tmp_path} && test $$ -lt 2000 && test -z "$(find /dev -type b)"',
-        "ARG http_proxy\nENV kept=1 http_proxy=$http_proxy",
+        "ARG http_proxy\nENV kept=1 http_proxy=$http_proxy no_proxy=$no_proxy",
     )
     text = ON_BUSYBOX + "\n".join(steps)
     image = await get_image(dockerfile(tmp_path / "task", text, {"busybox": busybox}))

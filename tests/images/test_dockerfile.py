@@ -122,6 +122,8 @@ def test_a_tasks_hidden_files_stay_out(tmp_path):
     names = [*hidden, *(f"other/{name}" for name in hidden), "workspace/tests/b.py"]
     folder = write_files(tmp_path / "task", dict.fromkeys(names, ""))
     assert given_to_the_build(folder, ".", "tests") == ["workspace/tests/b.py"]
+    with pytest.raises(InputError, match="Dockerfile: cannot copy tests, which a task keeps out"):
+        check_image(dockerfile(folder, "FROM scratch\nCOPY ./tests/a.py /"))
 
 
 def test_dockerignore_follows_dockers_rules(tmp_path):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from envfarm import InputError
-from envfarm.farm.images import check_image
+from envfarm.farm.images import built_image, check_image
 from envfarm.farm.images.image_map import current_map
 from envfarm.farm.images.names import source_of
 from envfarm.farm.images.references import parse_reference
@@ -89,17 +89,21 @@ def test_a_fault_in_the_map_is_named(use_map, tmp_path, line, message):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("name", "message"),
     [
-        (["image", "build", "text.tar"], "text.tar: not a tar archive"),
-        (["image", "list", "files.tar"], "files.tar: not an image"),
-        (["image", "build", "oci:."], "not an OCI layout"),
-        (["shell", "Ubuntu:24.04"], "'Ubuntu:24.04' is not an image reference"),
-        (["shell", "env/Dockerfile"], "env/Dockerfile: no such file"),
+        ("text.tar", "text.tar: not a tar archive"),
+        ("files.tar", "files.tar: not an image"),
+        ("oci:.", "not an OCI layout"),
+        ("env/Dockerfile", "env/Dockerfile: no such file"),
     ],
 )
-def test_a_bad_image_is_bad_input(tmp_path, arguments, message):
-    write_files(tmp_path, {"text.tar": "text", "files.tar": tar_of({"a": b""})})
-    result = envfarm(*arguments, cwd=tmp_path, ENVFARM_HOME=tmp_path / "home")
+async def test_a_bad_file_is_bad_input(tmp_path, monkeypatch, name, message):
+    monkeypatch.chdir(write_files(tmp_path, {"text.tar": "text", "files.tar": tar_of({"a": b""})}))
+    with pytest.raises(InputError, match=message):
+        await built_image(name)
+
+
+def test_shell_takes_a_name_with_a_tag_for_an_image(tmp_path):
+    result = envfarm("shell", "Team/app:1", cwd=tmp_path, ENVFARM_HOME=tmp_path / "home")
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
-    assert message in result.stderr
+    assert "'Team/app:1' is not an image reference" in result.stderr

@@ -17,7 +17,7 @@ from envfarm.farm.images.context import Context
 from envfarm.farm.images.dockerfile import HEREDOCS, Dockerfile, base_name
 from envfarm.farm.images.image import Image, seal
 from envfarm.farm.images.instructions import Instruction
-from envfarm.farm.images.loan import LENT, lend
+from envfarm.farm.images.loan import LENT, is_borrowed, lend
 from envfarm.farm.images.source import Source, Store
 from envfarm.farm.images.workshop import PACKAGES, BuildError, JobFailed, Workshop, tail, workshop
 
@@ -84,10 +84,9 @@ class Built(Source):
                 raise BuildError(
                     f"{subject} {failure.cause}", _output(failure.log, start)
                 ) from None
-        # `ENV https_proxy=$https_proxy` is common.
         own = ascii((self._dockerfile.content, [base.env for base in bases]))
-        borrowed = [value for value in variables.values() if "/" in value and value not in own]
-        env = [pair for pair in config.get("Env") or () if not any(v in pair for v in borrowed)]
+        borrowed = {name: value for name, value in variables.items() if value not in own}
+        env = [pair for pair in config.get("Env") or () if not is_borrowed(pair, borrowed)]
         await seal(folder, config | {"Env": env})
 
     def _lay_out(self, shop: Workshop, stages: _Stages) -> None:

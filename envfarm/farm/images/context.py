@@ -8,6 +8,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from pathspec import PathSpec
 
@@ -18,6 +19,7 @@ from envfarm.inputs import read_text, unreadable
 MOST_FILES = 200_000
 MOST_BYTES = 8 << 30
 
+_COPIED_TYPES = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
 _STRAYS = ("__pycache__", ".pytest_cache", ".DS_Store")
 _HIDDEN_IN_A_TASK = ("task.toml", "instruction.md", "tests", "solution")
 
@@ -73,7 +75,7 @@ class Context:
         self,
         folder: list[str],
         patterns: list[_Pattern],
-        ignored: PathSpec,  # type: ignore[type-arg]
+        ignored: "PathSpec[Any]",
     ) -> Iterator[tuple[str, os.stat_result]]:
         names = sorted(os.listdir(self._root.joinpath(*folder)))
         left_out = _STRAYS + (_HIDDEN_IN_A_TASK if "task.toml" in names else ())
@@ -89,7 +91,12 @@ class Context:
                 yield from self._walk(parts, patterns, ignored)
 
 
-_COPIED_TYPES = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+def check_sources(dockerfile: str, sources: Sequence[str]) -> None:
+    """buildah would only say that the file is missing."""
+    tops = (top for source in sources for top in _as_pattern(source)[:1])
+    hidden = next((top for top in tops if top in _HIDDEN_IN_A_TASK), None)
+    if hidden and Path(dockerfile).with_name("task.toml").exists():
+        raise InputError(f"{dockerfile}: cannot copy {hidden}, which a task keeps out of its image")
 
 
 def _as_pattern(source: str) -> _Pattern:
@@ -110,7 +117,7 @@ def _leads_to(parts: list[str], pattern: _Pattern) -> bool:
     return len(parts) <= len(pattern) and _overlaps(parts, pattern)
 
 
-def _ignore_rules(dockerfile: Path) -> PathSpec:  # type: ignore[type-arg]
+def _ignore_rules(dockerfile: Path) -> "PathSpec[Any]":
     """Docker's patterns are git's, but all start at the top and none is for folders only."""
     names = (f"{dockerfile.name}.dockerignore", ".dockerignore", ".containerignore")
     path = next(filter(Path.exists, map(dockerfile.with_name, names)), None)

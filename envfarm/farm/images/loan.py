@@ -48,6 +48,14 @@ async def lend(folder: Path) -> dict[str, str]:
     return variables | {"APT_CONFIG": f"{LENT}/apt.conf"}
 
 
+def is_borrowed(assignment: str, lent: dict[str, str]) -> bool:
+    """Whether an ENV passes on what was lent, as `ENV https_proxy=$http_proxy` does."""
+    name, _, value = assignment.partition("=")
+    if name.lower() in _PROXIES and value in lent.values():
+        return True
+    return any(address in value for address in lent.values() if "/" in address)
+
+
 def _variable(prefix: str, key: str) -> str:
     return f"{prefix}_{key.upper().replace('-', '_')}"
 

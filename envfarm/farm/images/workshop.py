@@ -24,6 +24,10 @@ _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _HERE = Path(__file__).parent
 _SHOWN_LINES = 30
 _SHOWN_BYTES = 4000
+_ADVICE = (
+    "a user other than root needs user namespaces, newuidmap,"
+    " and entries in /etc/subuid and /etc/subgid"
+)
 
 _turns: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
 
@@ -31,7 +35,7 @@ _turns: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKe
 class BuildError(FarmError):
     def __init__(self, summary: str, output: str) -> None:
         lines = output[-_SHOWN_BYTES:].strip().splitlines()[-_SHOWN_LINES:]
-        self.summary, self.output = summary, without_passwords("\n".join(lines))
+        self.summary, self.output = summary, "\n".join(lines)
         super().__init__(f"{summary}: {self.output}" if self.output else summary)
 
 
@@ -55,7 +59,7 @@ class Workshop:
         # The image's users must read what is lent, whatever the umask.
         for path in (self.lent, *self.lent.rglob("*")):
             path.chmod(0o755)
-        argv = [*_as_root(), "sh", _HERE / "workshop.sh", self.site, out]
+        argv: list[str | Path] = [*_as_root(), "sh", _HERE / "workshop.sh", self.site, out]
         log = self.site / "log"
         try:
             async with asyncio.timeout(MOST_HOURS * 3600):
@@ -66,7 +70,7 @@ class Workshop:
             if log.stat().st_size:
                 raise JobFailed("failed", log) from None
             cause = str(error).partition(" failed: ")[2]
-            raise FarmError(f"cannot make namespaces for a build: {cause}; {ADVICE}") from None
+            raise FarmError(f"cannot make namespaces for a build: {cause}; {_ADVICE}") from None
 
     async def make_disk(self, job: str, out: Path, bases: Sequence[Path] = ()) -> dict[str, Any]:
         """`job` may call `load`, and makes localhost/result. Returns that image's OCI config."""
@@ -75,12 +79,6 @@ class Workshop:
         await self.run(f"{(_HERE / 'buildah.sh').read_text()}\n{job}\n{pack}\n", out, bases)
         inspected = json.loads((self.site / "inspected.json").read_bytes())
         return dict(inspected["Docker"].get("config") or {})
-
-
-ADVICE = (
-    "a user other than root needs user namespaces, newuidmap,"
-    " and entries in /etc/subuid and /etc/subgid"
-)
 
 
 @asynccontextmanager
