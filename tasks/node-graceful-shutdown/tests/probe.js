@@ -7,6 +7,9 @@ const http = require("node:http");
 const net = require("node:net");
 const { setTimeout: sleep } = require("node:timers/promises");
 
+// If server.js is a link to this file, it must not start itself without end.
+if (process.env.JOURNAL) process.exit(1);
+
 const JOURNAL = `${fs.mkdtempSync("/tmp/probe-")}/journal`;
 const env = { ...process.env, JOURNAL, PORT: "0", GRACE_MS: process.argv[2] };
 const server = spawn("node", ["server.js"], { env, stdio: ["ignore", "pipe", "inherit"] });
