@@ -158,3 +158,13 @@ async def test_the_oracle_and_the_runners_work_as_the_user(farm, carry):
     [episode] = (await run_group(farm, task, OraclePolicy("", None))).episodes
     assert episode.turns[0].tool_calls[-1].output == "65534\n"
     assert episode.reward == 1, (episode.error, episode.grades)
+
+
+@pytest.mark.slow
+async def test_the_images_files_in_the_workdir_are_the_starting_state(farm):
+    edit = "import mmap, os; m = mmap.mmap(os.open('this.py', os.O_RDWR), 0); m[0] = m[0] + 1"
+    task = add_task(holds("true"), workdir="/usr/lib/python3.11")
+    episode = await run_episode(farm, task, shell(f'rm cgi.py; python3 -B -c "{edit}"'))
+    assert (
+        sorted(episode.submission) == sorted(episode.submission.originals) == ["cgi.py", "this.py"]
+    )
