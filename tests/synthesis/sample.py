@@ -31,6 +31,7 @@ version = "1.2"
 addopts = "--cov=odds -n auto --strict-markers"
 markers = ["quick: takes no time"]
 """
+EXAMPLE = "A file that the manual and the tests both have.\n"
 FILES = {
     "pyproject.toml": PYPROJECT,
     "CHANGELOG.md": "clamp now takes the min with high\n",
@@ -41,6 +42,8 @@ FILES = {
     "src/odds/words.py": "def shout(word):\n    return word.upper()\n",
     "src/odds/test_words.py": "from .words import shout\n\n"
     "def test_shout():\n    assert shout('hey') == 'HEY'\n",
+    "docs/[an] example.txt": EXAMPLE,
+    "tests/data/example.txt": EXAMPLE,
     "tests/data/top.txt": "10",
     "tests/test_numbers.py": """import os
 import pytest

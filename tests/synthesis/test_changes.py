@@ -3,6 +3,7 @@
 import pytest
 
 from envfarm.authoring.synthesis import baseline, editing
+from envfarm.authoring.synthesis.assembly import broken_task, intact_task
 from envfarm.authoring.synthesis.candidates import Candidate, Draft, Method, Rejection
 from envfarm.authoring.synthesis.functions import functions_in
 from envfarm.authoring.synthesis.lab import Probe
@@ -80,6 +81,14 @@ def test_a_fix_is_undone_on_later_code_unless_that_is_in_the_way(tmp_path):
     assert blocked.rejection is Rejection.CONFLICT
     assert undone.files == {"src/numbers.py": BEFORE_THE_FIX.replace("2 - 1", "2 - 3").encode()}
     assert [function.name for function in undone.functions] == ["clamp"]
+
+
+def test_a_fix_outside_any_function_can_still_be_split_by_function(tmp_path):
+    root = commit(tmp_path, "Start", {"limits.py": "TOP = 1\n", "test_it.py": ""})
+    project = Project.read(commit(root, "Fix the top", {"limits.py": "TOP = 2\n"}))
+    intact = intact_task(project, ["python"], tmp_path / "-")
+    task = broken_task(intact, project, next(reverted(project)).make(), ["test_it.py"], [], 1)
+    assert "function:limits" in task.tags
 
 
 def measured(copies=None, **tests):

@@ -120,7 +120,7 @@ def test_bad_input_is_named_and_writes_nothing(tmp_path, files, flags, message):
 
 @pytest.mark.vm
 @pytest.mark.slow
-def test_requirements_go_into_one_image_for_real_vms(tmp_path):
+def test_requirements_go_into_one_image(tmp_path):
     files = {
         "pyproject.toml": "[project]\nname = 'calc'\ndependencies = ['six']\n",
         "calc.py": "import six\n\ndef total(table):\n    return sum(six.itervalues(table)) + 0\n"
@@ -129,8 +129,11 @@ def test_requirements_go_into_one_image_for_real_vms(tmp_path):
         "\ndef test_less():\n    assert less(3, 1) == 2\n",
     }
     repository, out = write_files(tmp_path / "repo", files), tmp_path / "out"
-    result = envfarm("task", "synth", repository, "-o", out, "--count", 2)
+    process = ("--backend", "process")
+    result = envfarm("task", "synth", repository, "-o", out, "--count", 2, *process)
     assert result.returncode == 0, result.stderr
-    result = envfarm("run", "--tasks", out, "--policy", "oracle", "--out", tmp_path / "run")
+    result = envfarm(
+        "run", "--tasks", out, "--policy", "oracle", "--out", tmp_path / "run", *process
+    )
     assert [row["reward"] for row in read_rows(tmp_path / "run/episodes.jsonl")] == [1, 1]
     assert "booting" not in result.stderr

@@ -28,6 +28,7 @@ def tree(files):
 def test_the_workspace_has_no_test_no_history_and_no_second_copy(tmp_path):
     project = Project.read(make_checkout(tmp_path))
     assert sorted(project.workspace) == [
+        "docs/[an] example.txt",
         "odds_and_ends-1.2.dist-info/METADATA",
         "pyproject.toml",
         *(f"src/odds/{name}.py" for name in ("__init__", "numbers", "words")),
@@ -40,6 +41,7 @@ def test_an_unpacked_folder_loses_its_builds_environments_and_links_out(tmp_path
     copies = ("build/lib/calc.py", "__pycache__/calc.pyc", "calc.py.orig", "env/lib/calc.py")
     marks = ("env/pyvenv.cfg", "out/synthesis.jsonl", "out/a/solution/calc.py", ".env")
     root = write_files(tmp_path / "repo", SMALLEST | dict.fromkeys(copies + marks, "x"))
+    write_files(root, {"docs/a_test_as_an_example.txt": SMALLEST["test_calc.py"]})
     (root / "outside").symlink_to(write_files(tmp_path, {"secret": "x"}) / "secret")
     os.mkfifo(root / "pipe")
     assert list(Project.read(root).workspace) == ["calc.py"]

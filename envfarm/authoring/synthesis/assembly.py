@@ -20,6 +20,7 @@ from envfarm.task import WORKSPACE, GraderSpec, Task
 
 _LEAST_SECONDS = 300
 _MOST_FUNCTION_TAGS = 100
+_MOST_VISIBLE = 1000
 
 
 def image_of(project: Project, settings: Settings) -> list[str]:
@@ -47,7 +48,7 @@ def intact_task(project: Project, image: list[str], recipe: Path) -> Task:
     """The repository with nothing wrong. `recipe` is written if pip adds to the image."""
     if image[1:]:
         recipe.write_text(tomli_w.dumps({"base": image[0], "pip": image[1:]}), encoding="utf-8")
-    is_ours = image[0] == "python"
+    is_ours, shared = image[0] == "python", project.shared_with_tests[:_MOST_VISIBLE]
     return Task(
         name=project.name,
         instruction="-",
@@ -55,6 +56,7 @@ def intact_task(project: Project, image: list[str], recipe: Path) -> Task:
         # The overlay writes links in /tests, and reads them from /workspace.
         workdir=None if is_ours else WORKSPACE,
         user=None if is_ours else "root",
+        visible=[re.sub(r"[][*?\\]", r"\\\g<0>", f"{WORKSPACE}/{path}") for path in shared],
         workspace=project.workspace,
         tests=project.tests,
         graders=[GraderSpec(type="pytest")],
@@ -94,8 +96,9 @@ def _name(project: Project, candidate: Candidate) -> str:
 
 
 def _tags(project: Project, candidate: Candidate) -> list[str]:
-    modules = [f"module:{project.layout.module_name(path)}" for path in candidate.files]
-    functions = [f"function:{project.full_name(each)}" for each in candidate.functions]
-    tags = [f"synth:{candidate.method}", f"repo:{project.name}", *modules]
-    tags += [*functions[:_MOST_FUNCTION_TAGS], *candidate.tags]
+    modules = [project.layout.module_name(path) for path in candidate.files]
+    # A split by function needs the tag on every task, even one whose change is outside them all.
+    functions = [project.full_name(each) for each in candidate.functions] or modules
+    tags = [f"synth:{candidate.method}", f"repo:{project.name}", *(f"module:{m}" for m in modules)]
+    tags += [*(f"function:{name}" for name in functions[:_MOST_FUNCTION_TAGS]), *candidate.tags]
     return list(dict.fromkeys(tag[:255] for tag in tags))

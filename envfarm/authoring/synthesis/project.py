@@ -45,8 +45,7 @@ class Project:
         try:
             config, metadata = PytestConfig.of(files), read_metadata(files)
             layout = Layout.of(files, config)
-            visible = {path: file for path, file in files.items() if path not in layout.hidden}
-            visible = _as_if_installed(files, metadata) | visible
+            visible = _as_if_installed(files, metadata) | _without_tests(files, layout)
         except InputError as error:
             raise InputError(f"{root}: {error}") from None
         if not layout.test_files:
@@ -63,6 +62,12 @@ class Project:
     @property
     def shares_a_snapshot(self) -> bool:
         return _fits(self.workspace)
+
+    @property
+    def shared_with_tests(self) -> list[str]:
+        """Files such as examples, of which the tests keep a copy as a helper or as data."""
+        hidden = {file.data for file in self.tests.values() if file.data.strip()}
+        return [path for path, file in self.workspace.items() if file.data in hidden]
 
     @cached_property
     def functions(self) -> dict[str, list[Function]]:
@@ -82,6 +87,11 @@ class Project:
 
 def _slug(name: str) -> str:
     return re.sub(r"\W+", "-", name.lower()).strip("-")[:60] or "repository"
+
+
+def _without_tests(files: Tree, layout: Layout) -> Tree:
+    tests = {files[path].data for path in layout.test_files} - {b""}
+    return {p: f for p, f in files.items() if p not in layout.hidden and f.data not in tests}
 
 
 def _as_if_installed(files: Tree, metadata: Metadata) -> Tree:

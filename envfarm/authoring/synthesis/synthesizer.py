@@ -20,7 +20,7 @@ from envfarm.config import RunConfig
 from envfarm.controller.concurrency import concurrently, task_group
 from envfarm.controller.progress import Progress, Stage
 from envfarm.episode import Group
-from envfarm.errors import FarmError
+from envfarm.errors import EnvfarmError, FarmError
 from envfarm.farm.farm import Farm
 from envfarm.policy.models import Models
 from envfarm.task import Task
@@ -28,6 +28,8 @@ from envfarm.task import Task
 _log = logging.getLogger(__name__)
 
 _BATCH = 8
+# Past this, the fault lies with the repository or the image, and every task would have it.
+_MOST_INVALID_IN_A_ROW = 8
 _SLOTS_PER_LAB_VM = 4
 
 
@@ -53,6 +55,7 @@ class Synthesizer:
             farm, config, repeats=settings.repeats, stop_early=True, record=self._note_failures
         )
         self._failed: dict[str, set[str]] = {}
+        self._invalid = 0
         self._width = min(_cpu_slots(config), config.concurrency)
 
     async def run(self, progress: Progress) -> None:
@@ -120,7 +123,11 @@ class Synthesizer:
         outcome.rejection, outcome.detail = await self._validate(task, set(failures))
         if outcome.rejection:
             self._journal.add(outcome)
+            self._invalid += outcome.rejection is Rejection.INVALID
+            if self._invalid >= _MOST_INVALID_IN_A_ROW:
+                raise EnvfarmError(f"{self._invalid} in a row did not validate: {outcome.detail}")
             return
+        self._invalid = 0
         text, outcome.instruction = await write_instruction(
             project, trial.candidate, list(failures.values()), self._writer
         )
