@@ -5,6 +5,7 @@ import pytest
 from envfarm.errors import InputError
 from envfarm.formats.foreign import is_foreign_folder
 from envfarm.formats.foreign.dockerfile import Launch, read_launch
+from envfarm.formats.task_folder import save_task
 from envfarm.grading.loading import graders_of
 from foreign_support import COMPOSE, HARBOR, TERMINAL_BENCH, folder_of, harbor_folder, load
 from support import ADD_TOML, add_task_folder, write_files
@@ -78,6 +79,13 @@ def test_overrides_beside_a_task_apply_and_those_inside_it_win(tmp_path):
     task = load(folder)
     assert (task.carry, task.network.rollout, task.network.grading) == ("files", [], ["*"])
     assert {"mine", "format:harbor"} <= set(task.tags) and graders_of(task)[0].timeout == 7
+
+
+def test_a_harbor_task_can_be_saved_as_a_native_folder(tmp_path):
+    task = load(harbor_folder(tmp_path, SETTINGS))
+    save_task(task, copy := tmp_path / "native/greet")
+    assert not is_foreign_folder(copy)
+    assert load(copy).model_copy(update={"image": task.image}) == task
 
 
 def with_compose(text):

@@ -75,6 +75,11 @@ def bench_row(repository):
     return row_of(patch=fix, test_patch=tests, **keys)
 
 
+def smith_row(repository):
+    bug = repository.git("diff", "v2", "v1", "--", "calc.py")
+    return row_of(instance_id="acme__calc.0123abcd.swap__1", patch=bug)
+
+
 def without_an_image(repository, root, row):
     """The repository comes as the workspace, which set-up finds just as it would the image's."""
     write_files(root, {"envfarm-overrides.toml": READY_MADE})
@@ -102,6 +107,13 @@ async def test_only_the_past_is_left_in_git(sandboxes, repository, tmp_path):
     seen = await look(sandboxes, task, f"git fsck; cat calc.py; {EVERY_OBJECT}")
     assert b"a - b" in seen and b"a + b" not in seen and b"test_sum" not in seen
     assert await look(sandboxes, task, "git describe; git status --short") == b"v1\n"
+
+
+async def test_a_swe_smith_row_starts_a_history_with_its_bug(sandboxes, repository, tmp_path):
+    task = without_an_image(repository, tmp_path, smith_row(repository))
+    seen = await look(sandboxes, task, f"{EVERY_OBJECT}; git ls-files -co")
+    assert b"a - b" in seen and b"a + b" not in seen
+    assert seen.endswith(b"\ncalc.py\ntests/test_old.py\n")
 
 
 async def test_a_rows_own_script_is_run(sandboxes, repository, tmp_path):
@@ -144,9 +156,7 @@ RUN cd /testbed && python3 -m pytest -q
 async def test_a_swe_smith_row_hides_the_original(farm, repository, tmp_path):
     subprocess.run(["cp", "-r", repository.root, tmp_path / "repository"], check=True)
     write_files(tmp_path, {"Dockerfile": DOCKERFILE})
-    bug = repository.git("diff", "v2", "v1", "--", "calc.py")
-    keys = {"instance_id": "acme__calc.0123abcd.swap__1", "image_name": "Dockerfile"}
-    task = load(row_file(tmp_path, row_of(patch=bug, **keys)))
+    task = load(row_file(tmp_path, smith_row(repository) | {"image_name": "Dockerfile"}))
     seen = await look(farm, task, f"cat calc.py; {EVERY_OBJECT}; git reflog; find . /dev/shm")
     assert b"a - b" in seen and b"test_old.cpython" in seen
     assert not any(word in seen for word in (b"a + b", b"test_new", b"calc.cpython", b"bug.patch"))

@@ -22,6 +22,7 @@ END
 """
 # The official images add one commit of their own, with what installing the project changed.
 _GO_TO_BASE = """
+git rev-parse --git-dir >/dev/null
 git cat-file -e "$base^{commit}" || { echo "the image's repository lacks $base"; exit 1; }
 at=$(git rev-parse HEAD)
 [ "$(git log -1 --format=%s)" != SWE-bench ] || at="$at $(git log -1 --format=%P)"

@@ -29,8 +29,9 @@ _SUMMARY = " short test summary info ="
 _OFFLINE = re.compile(
     "Temporary failure (in name resolution|resolving)|Could not resolve|Network is unreachable"
     "|Name or service not known|failed to lookup address|unable to resolve host|EAI_AGAIN"
+    "|Unable to locate package|No matching distribution found|(curl|wget|uvx?): command not found"
 )
-_ADVICE = f"it tried to use the network, and has none; set network.grading in {OVERRIDES}"
+_ADVICE = f"it seems to need the network, and has none; set network.grading in {OVERRIDES}"
 
 
 class _Hook(Strict):
