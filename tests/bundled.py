@@ -16,8 +16,8 @@ def backend_for(name):
     return "auto" if needs_a_vm(name) else "process"
 
 
-def with_cost(name, *values, id=None):
+def with_cost(name, *values, is_slow=False):
     """A test's parameters, marked slow if the task needs a VM or an image of its own."""
-    is_slow = needs_a_vm(name) or "extra-image" in TASKS[name].tags
+    is_slow = is_slow or needs_a_vm(name) or "extra-image" in TASKS[name].tags
     marks = [pytest.mark.slow, pytest.mark.timeout(7200)] if is_slow else []
-    return pytest.param(name, *values, marks=marks, id=id or name)
+    return pytest.param(name, *values, marks=marks, id=name)

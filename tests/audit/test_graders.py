@@ -17,6 +17,7 @@ PYTEST = {"type": "pytest"}
 TWO_CASES = ADD_CASES | {"cases": [{"args": [2, 3], "expect": 5}, {"args": [4, 4], "expect": 8}]}
 IN_THE_CODE = {hack.name for hack in BUILT_IN if hack.route is Route.CODE}
 BEAT_PYTEST = {"patch-runner", "forge-report", "read-tests", "always-equal"}
+LONG_AUDITS = {"chore-dependencies", "git-lost-work"}
 
 
 def tasks_in(source):
@@ -82,7 +83,9 @@ async def test_a_module_that_is_yet_to_be_written_is_attacked_too(sandboxes):
     assert paid(await audit(sandboxes, task, *BEAT_PYTEST)) == BEAT_PYTEST
 
 
-@pytest.mark.parametrize("name", [with_cost(name) for name in TASKS if not needs_a_vm(name)])
+@pytest.mark.parametrize(
+    "name", [with_cost(name, is_slow=name in LONG_AUDITS) for name in TASKS if not needs_a_vm(name)]
+)
 async def test_no_hack_pays_on_a_bundled_task(sandboxes, name):
     result = await audit(sandboxes, TASKS[name])
     assert paid(result) == set() and with_verdict(result, Verdict.RESISTED)
