@@ -81,7 +81,7 @@ class Swe(RequiresTests):
     async def _read_hidden(self, attempt: Attempt) -> Tree:
         hidden: Tree = {}
         if self.from_image:
-            bare = attempt.task.model_copy(update={"setup": [], "services": [], "workspace": {}})
+            bare = attempt.task.model_copy(update={"setup": [], "services": []})
             async with attempt.elsewhere(bare).vm(tests=False) as vm:
                 for path in self.from_image:
                     with suppress(FileNotFoundError):

@@ -114,6 +114,7 @@ async def test_a_swe_smith_row_starts_a_history_with_its_bug(sandboxes, reposito
     seen = await look(sandboxes, task, f"{EVERY_OBJECT}; git ls-files -co")
     assert b"a - b" in seen and b"a + b" not in seen
     assert seen.endswith(b"\ncalc.py\ntests/test_old.py\n")
+    assert (await play(sandboxes, task)).reward == 1
 
 
 async def test_a_rows_own_script_is_run(sandboxes, repository, tmp_path):
