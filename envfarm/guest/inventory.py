@@ -15,7 +15,8 @@ def list_files(data: bytes) -> Reply:
 
     The reply has `SIZE PATH` for each file and `- PATH` for each folder that is left, likewise.
     """
-    folders, records = data.split(b"\0"), []
+    folders = data.split(b"\0")
+    records: list[bytes] = []
     while folders and len(records) < _PAGE_FILES:
         # A service may remove its files meanwhile.
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folders.pop()) as entries:

@@ -1,7 +1,10 @@
 """A task whose episodes start no Python, and a way to validate it."""
 
+from functools import cache
+
 from envfarm import Task
 from envfarm.authoring.validation import Validator
+from envfarm.authoring.validation.leaks import LeakFinder
 from envfarm.config import RunConfig
 
 BROKEN = "echo $(( $1 - $2 )) # adds two numbers\n"
@@ -23,8 +26,16 @@ def shell_task(*graders, **fields):
     return Task(**defaults | fields)
 
 
+@cache
+def shared_finder(farm):
+    """So that the image is listed once for all tests."""
+    return LeakFinder(farm)
+
+
 async def validate(farm, task, models=None, repeats=1, **options):
-    return await Validator(farm, CONFIG, models, repeats=repeats, **options).check(task)
+    validator = Validator(farm, CONFIG, models, repeats=repeats, **options)
+    validator.leaks = shared_finder(farm)
+    return await validator.check(task)
 
 
 def kinds(verdict):

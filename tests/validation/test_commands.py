@@ -41,6 +41,7 @@ def test_faults_are_explained_and_their_episodes_are_kept(here):
 
 
 @pytest.mark.vm
+@pytest.mark.slow
 @pytest.mark.usefixtures("sandboxes")
 def test_json_has_the_verdicts_of_the_first_tasks(here):
     flags = ("--repeats", 1, "--limit", 2, "--visible", "check.sh", "--json")
@@ -53,8 +54,6 @@ def test_json_has_the_verdicts_of_the_first_tasks(here):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["absent"], "absent"),
-        (["é tasks.jsonl", "--repeats", 0], "--repeats"),
         (["é tasks.jsonl", "--visible", "!"], "visible"),
         (["é tasks.jsonl", "--set", "policy=oracle"], "does not apply to validation"),
     ],

@@ -9,7 +9,7 @@ from envfarm.authoring.validation.leaks import LeakFinder
 from envfarm.farm.link import Link
 from envfarm.files import DIRECTORY, File
 from support import write_files
-from validation.parts import BROKEN, CHECK, CONFIG, SOLVED, kinds, shell_task
+from validation.parts import BROKEN, CHECK, CONFIG, SOLVED, kinds, shared_finder, shell_task
 
 pytestmark = pytest.mark.vm
 
@@ -19,9 +19,9 @@ LATER = "echo more > notes; git add .; git commit -qm later"
 AT_2001 = "GIT_COMMITTER_DATE='2001-01-01T00:00:00Z'"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def finder(sandboxes):
-    return LeakFinder(sandboxes)
+    return shared_finder(sandboxes)
 
 
 async def search(finder, task, solved=None):
@@ -136,7 +136,7 @@ async def test_a_clone_elsewhere_is_judged_by_the_workspaces_head_even_with_no_g
     strangers = f"mkdir /opt/tool; cd /opt/tool; touch a; {START}; {LATER}; git reset -q @~"
     setup = [
         f"{GIT}{START}; git clone -q . /opt/copy; cd /opt/copy; {LATER}; {strangers}",
-        "rm /usr/bin/git /usr/bin/python3*",
+        "rm /usr/bin/git /usr/bin/dash /usr/bin/python3*",
     ]
     verdict = await search(finder, shell_task(setup=setup))
     [fault] = verdict.faults
@@ -168,6 +168,12 @@ async def test_an_image_is_listed_once_and_nothing_hidden_enters_a_vm(sandboxes,
     assert "$result" not in repr(sent) and "$1 + $2" not in repr(sent)
 
 
+async def test_a_real_vm_is_searched_too(farm):
+    [fault] = (await search(LeakFinder(farm), having({"copy": CHECK}))).faults
+    assert fault.output == "/workspace/copy is tests/check.sh"
+
+
+@pytest.mark.slow
 async def test_in_a_real_vm_only_what_the_tasks_user_can_read_is_a_leak(farm):
     setup = ["mv open /opt/open", "install -m 600 shut /opt/shut; rm shut"]
     task = having({"open": CHECK, "shut": SOLVED}, setup=setup, user="nobody")

@@ -84,6 +84,12 @@ async def test_a_grader_that_needs_the_network_is_pointed_out(sandboxes):
     assert "host.internal" in offline.faults[0].output
 
 
+async def test_a_script_that_fails_before_it_can_download_is_suspected(sandboxes):
+    script = "exit 1\n# pip install a\ncurl http://localhost/\napt-get -y install b\n"
+    suspicion, _ = (await validate(sandboxes, shell_task(tests={"check.sh": script}))).faults
+    assert (suspicion.kind, suspicion.output) == ("network", "tests/check.sh: apt-get -y install b")
+
+
 async def test_with_no_judge_the_rest_is_checked_and_the_gap_is_named(sandboxes):
     verdict = await validate(sandboxes, shell_task(RUN_CHECK, RUBRIC), repeats=2)
     assert (verdict.passed, verdict.solution) == (True, [1, 1])
