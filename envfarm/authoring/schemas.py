@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from envfarm import plugins
@@ -22,7 +23,8 @@ def task_schema() -> Schema:
     """It has the keys of each installed grader. One that is named by its path may have any."""
     names = sorted(plugins.registered("graders"))
     kinds: dict[str, type[Grader]] = {n: plugins.load("graders", "grader", n) for n in names}
-    references, whole = models_json_schema([(m, "validation") for m in (TaskFile, *kinds.values())])
+    models: list[type[BaseModel]] = [TaskFile, *kinds.values()]
+    references, whole = models_json_schema([(model, "validation") for model in models])
     definitions: Schema = whole["$defs"]
     choices = []
     for name, kind in kinds.items():
