@@ -9,6 +9,7 @@ from pathlib import Path
 from envfarm.errors import InputError
 from envfarm.files import DIRECTORY, File, Tree
 from envfarm.inputs import unreadable
+from envfarm.shebangs import runnable
 
 MAX_TREE_BYTES = 256 << 20
 MAX_TREE_FILES = 100_000
@@ -16,9 +17,6 @@ MAX_TREE_FILES = 100_000
 _STRAY = re.compile(
     r"__pycache__|\.(pytest|mypy|ruff)_cache|\.DS_Store|\._.+|Thumbs\.db|desktop\.ini"
 )
-_BOM = b"\xef\xbb\xbf"
-_SHEBANG = re.compile(rb"#! ?/.*")
-_SHELL = re.compile(rb"[/ ](ba|da|a|k|z)?sh\b")
 
 
 def read_tree(root: Path, within: Path, verbatim: bool = False, skip: Collection[str] = ()) -> Tree:
@@ -57,8 +55,7 @@ def write_tree(root: Path, tree: Tree) -> None:
 
 
 def with_runnable_scripts(tree: Tree) -> Tree:
-    """Undoes what Windows editors and zip files do to a script, any of which stops it running."""
-    return {name: _runnable(name, file) for name, file in tree.items()}
+    return {name: runnable(name, file) for name, file in tree.items()}
 
 
 def leaves(path: Path, folder: Path) -> bool:
@@ -70,15 +67,6 @@ def refuse_a_link_out(path: Path, folder: Path) -> None:
     if path.is_symlink() and leaves(path, folder):
         advice = "copy the file in, or make the link in `setup`"
         raise InputError(f"{path}: is a link that leads out of the task's folder; {advice}")
-
-
-def _runnable(name: str, file: File) -> File:
-    shebang = _SHEBANG.match(file.data[:256].removeprefix(_BOM))
-    is_shell = _SHELL.search(shebang[0]) if shebang else name.lower().endswith(".sh")
-    # A NUL marks a script with an archive after it.
-    if file.kind != "file" or not (shebang or is_shell) or b"\0" in file.data:
-        return file
-    return File(data=file.data.removeprefix(_BOM).replace(b"\r\n", b"\n"), mode=0o755)
 
 
 def _walk(root: Path, skip: Collection[str]) -> Iterator[tuple[str, os.DirEntry[str]]]:

@@ -133,6 +133,15 @@ def test_a_failing_step_shows_its_line_and_its_output(empty_home, busybox, tmp_p
     assert (result.returncode, list(home().glob("*/*"))) == (1, [])
 
 
+def test_a_script_saved_on_windows_is_named_when_its_step_fails(empty_home, busybox, tmp_path):
+    script = b"#!/bin/sh\r\ntrue\r\n"
+    files = {"busybox": busybox, "bin/prepare": script, "bin/unused.sh": script}
+    dockerfile(tmp_path, ON_BUSYBOX + "COPY bin /opt/\nRUN /opt/prepare", files)
+    (tmp_path / "bin/prepare").chmod(0o644)
+    result = envfarm("image", "build", "Dockerfile", cwd=tmp_path)
+    assert result.stderr.endswith("RUN failed; bin/prepare has CRLF line ends and no run bit\n")
+
+
 async def test_a_cancelled_build_leaves_nothing(empty_home, busybox, tmp_path):
     def sleepers():
         return [p for p in psutil.Process().children(recursive=True) if is_alive(p, "sleep")]

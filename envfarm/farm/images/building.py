@@ -81,9 +81,9 @@ class Built(Source):
             except JobFailed as failure:
                 step, start = await asyncio.to_thread(_last_step, failure.log, stages)
                 subject = self._place(step) if step else f"{self._name}: the build"
-                raise BuildError(
-                    f"{subject} {failure.cause}", _output(failure.log, start)
-                ) from None
+                faults = await asyncio.to_thread(self._context.script_faults, str(step or ""))
+                cause = "; ".join([failure.cause, *faults[:3]])
+                raise BuildError(f"{subject} {cause}", _output(failure.log, start)) from None
         own = ascii((self._dockerfile.content, [base.env for base in bases]))
         borrowed = {name: value for name, value in variables.items() if value not in own}
         env = [pair for pair in config.get("Env") or () if not is_borrowed(pair, borrowed)]

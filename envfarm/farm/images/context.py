@@ -3,6 +3,7 @@
 import hashlib
 import os
 import posixpath
+import re
 import shutil
 import stat
 from collections.abc import Iterator, Sequence
@@ -12,8 +13,10 @@ from typing import Any
 
 from pathspec import PathSpec
 
+from envfarm import shebangs
 from envfarm.errors import InputError
 from envfarm.farm.images.image import file_digest
+from envfarm.files import File
 from envfarm.inputs import read_text, unreadable
 
 MOST_FILES = 200_000
@@ -22,6 +25,7 @@ MOST_BYTES = 8 << 30
 _COPIED_TYPES = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
 _STRAYS = ("__pycache__", ".pytest_cache", ".DS_Store")
 _HIDDEN_IN_A_TASK = ("task.toml", "instruction.md", "tests", "solution")
+_WORD = re.compile(r"[\w.-]+")
 
 _Pattern = list[str]
 
@@ -47,6 +51,17 @@ class Context:
             if copy_to and stat.S_ISDIR(mode):
                 (copy_to / name).chmod(stat.S_IMODE(mode))
         return hasher.hexdigest()
+
+    def script_faults(self, command: str) -> list[str]:
+        """Why a copied script that `command` names may not run. A build mends none, like Docker."""
+        words, found = set(_WORD.findall(command)), []
+        for name, mode in self._entries():
+            if stat.S_ISREG(mode) and posixpath.basename(name) in words:
+                with (self._root / name).open("rb") as file:
+                    start = File(data=file.read(1 << 16), mode=mode & 0o777)
+                if faults := shebangs.faults(name, start):
+                    found.append(f"{name} has {' and '.join(faults)}")
+        return found
 
     def _entries(self) -> list[tuple[str, int]]:
         if not self._patterns:
