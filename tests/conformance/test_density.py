@@ -10,7 +10,7 @@ import pytest
 
 from envfarm import Farm
 from envfarm.farm import admission
-from leaks import vmms
+from leaks import is_alive, vmms
 from support import add_task, until
 
 pytestmark = pytest.mark.vm
@@ -99,7 +99,9 @@ async def test_the_warm_pool_hands_out_fresh_clones_and_passes_over_dead_ones(ba
             assert vm.link.machine.pid in spares
             assert (await vm.exec("ls")).stdout == b"calc.py\n"
         await until(lambda: farm.census().spare == 2)
-        for process in vmms():
+        killed = list(vmms())
+        for process in killed:
             os.kill(process.pid, 9)
+        await until(lambda: not any(map(is_alive, killed)))
         async with farm.restore(await farm.snapshot("python")) as vm:
             assert (await vm.exec("ls")).stdout == b""
