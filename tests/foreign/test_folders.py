@@ -171,15 +171,19 @@ def test_a_harbor_task_with_a_mistake_is_not_native(tmp_path, settings):
 
 def test_a_dockerfiles_last_stage_says_what_starts(tmp_path):
     text = """FROM a AS base
-USER app
+ARG NAME=app
+ENV OWNER $NAME
+USER ${OWNER}
+RUN echo "usage: cat <<END"
 entrypoint ["/start.sh", \\
 # a comment
     "-v"]
 FROM b
 CMD unused
 FROM --platform=linux/amd64 base
-RUN cat <<'END' >query.py
+RUN cat << 'END' >query.py
 from sql import select
+user www-data;
 END
 CMD serve --all
 """

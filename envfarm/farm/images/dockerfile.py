@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from envfarm.farm.images.image import ARCHITECTURE
-from envfarm.farm.images.instructions import Fault, Instruction, split_instructions
+from envfarm.farm.images.instructions import Fault, Instruction, expanded, split_instructions
 from envfarm.inputs import suggest
 
 HEREDOCS = "/dev/envfarm/heredocs"
@@ -32,7 +32,6 @@ _PREDEFINED = {
     for side in ("BUILD", "TARGET")
     for name, value in {"PLATFORM": _PLATFORM, "OS": "linux", "ARCH": ARCHITECTURE}.items()
 }
-_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?([-+])([^{}]*))?\})")
 _GIT_URL = re.compile(r"git@|git://|ssh://|https?://.*\.git(#|$)")
 
 
@@ -197,13 +196,7 @@ class _Reader:
         return path
 
     def _expanded(self, text: str) -> str:
-        def value(match: re.Match[str]) -> str:
-            found = self._arguments.get(match[1] or match[2], "")
-            if match[3] == "+":
-                return found and self._expanded(match[4])
-            return found or self._expanded(match[4] or "")
-
-        return _VARIABLE.sub(value, text)
+        return expanded(text, self._arguments)
 
 
 def _words(step: Instruction) -> list[str]:

@@ -1,12 +1,13 @@
 """Splits a Dockerfile's text into instructions, as Docker does."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 _DIRECTIVE = re.compile(r"\s*#\s*(syntax|escape|check)\s*=\s*(.*?)\s*", re.IGNORECASE)
 _CONTINUED = re.compile(r"\\[ \t]*$")
 _FLAG = re.compile(r"--([^\s=]+)(?:=(\S*))?(?:\s+|$)")
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?([-+])([^{}]*))?\})")
 # Quoted text, escapes and arithmetic are matched only to skip the `<<` in them.
 _HEREDOC = re.compile(
     r"""(?<!\S)\d*<<(?P<dash>-?)\s*(?P<quote>["']?)(?P<name>\w[\w.-]*)(?P=quote)(?![^\s;|&>)])"""
@@ -51,6 +52,16 @@ def split_instructions(text: str) -> Iterator[Instruction]:
         markers = _HEREDOC.finditer(rest) if may_have_heredocs else iter(())
         heredocs = tuple(_heredoc(m, numbered, number) for m in markers if m["name"])
         yield Instruction(number, keyword, rest, flags, heredocs)
+
+
+def expanded(text: str, variables: Mapping[str, str]) -> str:
+    def value(match: re.Match[str]) -> str:
+        found = variables.get(match[1] or match[2], "")
+        if match[3] == "+":
+            return found and expanded(match[4], variables)
+        return found or expanded(match[4] or "", variables)
+
+    return _VARIABLE.sub(value, text)
 
 
 def _check_directives(lines: list[str]) -> None:

@@ -79,6 +79,9 @@ class Container:
             argv = []
         if not (argv or self.ready):
             return []
+        if argv and not self.user and launch.user == "":
+            cause = "USER: a variable of the base image is not supported with an entrypoint"
+            raise InputError(f"{self.dockerfile}: {cause}; name the user")
         start = _as_user(argv, self.user or launch.user) if argv else "true"
         ready = self.ready or _HAS_STARTED
         return [{"name": "main", "command": start, "ready": ready, "timeout": self.ready_timeout}]

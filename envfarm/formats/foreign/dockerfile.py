@@ -1,17 +1,17 @@
 """Finds what a Dockerfile starts when its container does."""
 
-import re
-from collections.abc import Iterator
+import shlex
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from envfarm.errors import InputError
+from envfarm.farm.images.instructions import Fault, Instruction, expanded, split_instructions
 from envfarm.inputs import read_text
 
 _ARGV = TypeAdapter(list[str])
-_HEREDOC = re.compile(r"""(?:^|\s)\d?<<-?["']?([A-Za-z_]\w*)""")
 
 
 @dataclass(frozen=True)
@@ -23,35 +23,37 @@ class Launch:
 
 def read_launch(path: Path) -> Launch:
     """That of the last stage. What it inherits from another image is not known here."""
+    try:
+        steps = list(split_instructions(read_text(path)))
+    except Fault as fault:
+        raise InputError(f"{path}:{fault}") from None
     stages: dict[str, Launch] = {}
+    variables: dict[str, str] = {}
     name, launch = "", Launch()
-    for keyword, rest in _instructions(read_text(path)):
-        if keyword == "FROM":
+    for step in steps:
+        if step.keyword == "FROM":
             stages[name] = launch
-            words = [word for word in rest.lower().split() if not word.startswith("--")] or ["-"]
+            words = step.text.lower().split() or ["-"]
             name, launch = words[2] if len(words) > 2 else "", stages.get(words[0], Launch())
-        elif keyword == "ENTRYPOINT":
-            launch = replace(launch, entrypoint=_argv(rest))
-        elif keyword == "CMD":
-            launch = replace(launch, command=_argv(rest))
-        elif keyword == "USER":
-            launch = replace(launch, user=rest)
+        elif step.keyword == "ENTRYPOINT":
+            launch = replace(launch, entrypoint=_argv(step.text))
+        elif step.keyword == "CMD":
+            launch = replace(launch, command=_argv(step.text))
+        elif step.keyword in ("ARG", "ENV"):
+            variables |= {key: expanded(value, variables) for key, value in _assignments(step)}
+        elif step.keyword == "USER":
+            launch = replace(launch, user=expanded(step.text, variables).replace('"', ""))
     return launch
 
 
-def _instructions(text: str) -> Iterator[tuple[str, str]]:
-    lines, pieces = iter(text.split("\n")), []
-    for line in lines:
-        if not line.strip() or line.lstrip().startswith("#"):
-            continue
-        pieces.append(line.rstrip().removesuffix("\\"))
-        if line.rstrip().endswith("\\"):
-            continue
-        keyword, *rest = "".join(pieces).split(maxsplit=1)
-        pieces = []
-        yield keyword.upper(), "".join(rest)
-        for end in _HEREDOC.findall("".join(rest)):
-            next((line for line in lines if line.strip() == end), None)
+def _assignments(step: Instruction) -> list[list[str]]:
+    # The build reports a quote that is left open.
+    with suppress(ValueError):
+        words = shlex.split(step.text)
+        if step.keyword == "ENV" and words and "=" not in words[0]:
+            return [[words[0], " ".join(words[1:])]]
+        return [word.split("=", 1) for word in words if "=" in word]
+    return []
 
 
 def _argv(text: str) -> list[str]:
