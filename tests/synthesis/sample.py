@@ -35,6 +35,7 @@ EXAMPLE = "A file that the manual and the tests both have.\n"
 FILES = {
     "pyproject.toml": PYPROJECT,
     "CHANGELOG.md": "clamp now takes the min with high\n",
+    "docs/source/release-notes.markdown": "clamp now takes the min with high\n",
     "conftest.py": "import pytest\n\n@pytest.fixture\ndef three():\n    return 3\n",
     "src/odds/__init__.py": "from importlib.metadata import version\n"
     "VERSION = version('odds-and-ends')\n",

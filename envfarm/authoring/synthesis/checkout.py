@@ -18,10 +18,14 @@ _NEVER = re.compile(
     r"\.(git|hg|svn|tox|nox|venv|eggs|hypothesis|DS_Store|\w+_cache)|__pycache__|node_modules"
     r"|.*(\.(egg-info|py[co]|orig|rej|bak|sw[op])|~)"
 )
-# A change log tells of the fixes that are reverted.
 _NOT_AT_THE_TOP = re.compile(
-    r"build|dist|htmlcov|\.env.*|\.coverage|.*\.(whl|zip|tar\.gz|patch|diff)"
-    r"|(change(s|log)|news|history|release[-_ ]?notes)(\.(md|rst|txt|d))?",
+    r"build|dist|htmlcov|\.env.*|\.coverage|.*\.(whl|zip|tar\.gz|patch|diff)", re.IGNORECASE
+)
+# It tells of the fixes that are reverted. In a package, such a name may be data that tests need.
+_CHANGE_LOG = re.compile(
+    r"((docs?|documentation|debian|\.github)/(.*/)?)?"
+    r"(change(s|[-_]?logs?)|news(fragments)?|history|release(s|[-_ ]?notes)|whats[-_]?new)"
+    r"([-_.]v?\d[\w.]*)?(\.(md|markdown|rst|txt|adoc|html|ya?ml|d))?",
     re.IGNORECASE,
 )
 # These mark a virtual environment, earlier tasks and a run directory.
@@ -55,7 +59,7 @@ def _walk(root: Path) -> Iterator[Path]:
     while folders:
         folder = folders.pop()
         for path in folder.iterdir():
-            if _is_left_out(path, is_top=folder == root):
+            if _is_left_out(path, path.relative_to(root).as_posix()):
                 continue
             if path.is_symlink() or not path.is_dir():
                 yield path
@@ -63,10 +67,10 @@ def _walk(root: Path) -> Iterator[Path]:
                 folders.append(path)
 
 
-def _is_left_out(path: Path, is_top: bool) -> bool:
+def _is_left_out(path: Path, name: str) -> bool:
     if _NEVER.fullmatch(path.name) or not path.name.isprintable():
         return True
-    is_named = is_top and _NOT_AT_THE_TOP.fullmatch(path.name)
+    is_named = ("/" not in name and _NOT_AT_THE_TOP.fullmatch(name)) or _CHANGE_LOG.fullmatch(name)
     return bool(is_named) and not os.path.lexists(path / "__init__.py")
 
 
