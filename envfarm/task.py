@@ -1,8 +1,10 @@
 """A task as a value: complete and serialisable."""
 
 import hashlib
+import json
 import posixpath
 from collections.abc import Mapping, Sequence
+from io import StringIO
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -14,6 +16,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic_core import to_jsonable_python
 
 from envfarm import plugins
 from envfarm.config import Tag, VmDisk, VmMemory
@@ -34,6 +37,13 @@ def _as_script(command: str) -> str:
     if "\0" in command or not command.strip():
         raise ValueError("should be a shell command")
     return command
+
+
+def _as_instruction(text: str) -> str:
+    """As a folder's is read, so that a task is the same in every form."""
+    if not (text := StringIO(text, newline=None).read().strip()):
+        raise ValueError("is empty")
+    return text
 
 
 def _as_workdir(path: str) -> str:
@@ -142,7 +152,7 @@ class Task(TaskSettings):
     """
 
     name: str = Field(min_length=1, max_length=255)
-    instruction: str = Field(min_length=1)
+    instruction: Annotated[str, AfterValidator(_as_instruction)] = Field(min_length=1)
     workspace: Tree = Field(default_factory=dict, repr=False)
     tests: Tree = Field(default_factory=dict, repr=False)
     solution: Tree = Field(default_factory=dict, repr=False)
@@ -181,5 +191,6 @@ class Task(TaskSettings):
     def digest(self) -> str:
         """A hash of all that a policy or a grader works from."""
         settings = self.model_dump(exclude={"name", "tags", "visible", *TREES})
-        content = ascii((settings, digest(self.workspace), digest(self.tests)))
+        plain = to_jsonable_python(settings, bytes_mode="hex", fallback=repr)
+        content = json.dumps([plain, digest(self.workspace), digest(self.tests)], sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from envfarm import TaskSet
 from envfarm.config import RunConfig
 from envfarm.episode import Episode
 from envfarm.formats.tasks import load_tasks
@@ -12,7 +13,7 @@ from envfarm.grading.loading import graders_of
 from envfarm.runs.rows import read_episodes
 from envfarm.runs.start import Start
 from envfarm.runs.summary import summarise
-from support import BUGGY, ROOT, envfarm, read_rows
+from support import BUGGY, ROOT, add_task, envfarm, read_rows
 
 STORED = ROOT / "tests/stored"
 
@@ -24,6 +25,19 @@ def test_a_task_of_format_1_opens():
         (1, True, True),
         (2, False, False),
     ]
+
+
+def test_a_task_of_format_1_opens_whole_from_a_folder_and_from_jsonl():
+    [task], [row] = (TaskSet.load(STORED / name) for name in ("task-1-machine", "tasks-1.jsonl"))
+    stored = json.loads((STORED / "tasks-1.jsonl").read_text())
+    assert task == row and task.model_dump(mode="json", include=set(stored)) == stored
+
+
+def test_a_seed_generates_the_tasks_that_it_did_for_stored_runs():
+    tasks = TaskSet.generate(
+        lambda _, random: add_task(name=str(random.randrange(1000))), 3, seed=7
+    )
+    assert [task.name for task in tasks] == ["718", "77", "257"]
 
 
 def test_the_digests_that_a_run_stores_of_its_task_stay_the_same():

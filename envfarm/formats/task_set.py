@@ -1,12 +1,14 @@
 """`TaskSet`: many tasks, to make, choose from, split and save."""
 
 import hashlib
+import json
+import operator
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from random import Random
-from typing import overload
+from typing import SupportsIndex, overload
 
 from envfarm import image_names, plugins
 from envfarm.errors import InputError
@@ -100,20 +102,20 @@ class TaskSet(Sequence[Task]):
         return (task for _, task in self._shelf)
 
     @overload
-    def __getitem__(self, index: int) -> Task: ...
+    def __getitem__(self, index: SupportsIndex) -> Task: ...
 
     @overload
     def __getitem__(self, index: slice) -> "TaskSet": ...
 
-    def __getitem__(self, index: int | slice) -> "Task | TaskSet":
+    def __getitem__(self, index: SupportsIndex | slice) -> "Task | TaskSet":
         shelf = self._shelf
-        if isinstance(index, int):
-            is_found = index >= 0 and shelf.has(index)
-            return shelf.get(index if is_found else range(len(self))[index])[1]
+        if not isinstance(index, slice):
+            is_found = (number := operator.index(index)) >= 0 and shelf.has(number)
+            return shelf.get(number if is_found else range(len(self))[number])[1]
         # The first few of a set must not cost finding its end.
         is_early = (index.start or 0) >= 0 and (index.step or 1) > 0 and (index.stop or -1) > 0
         chosen = range(index.stop if is_early and shelf.has(index.stop - 1) else len(self))[index]
-        return on_shelf(Shelf(len(chosen), lambda number: shelf.get(chosen[number])))
+        return on_shelf(Shelf(len(chosen), lambda at: shelf.get(chosen[at])))
 
     def __repr__(self) -> str:
         return f"<TaskSet of {self._shelf.count}{'' if self._shelf.is_whole else ' or more'}>"
@@ -151,6 +153,11 @@ def _save_rows(tasks: Iterable[Task], path: Path) -> None:
 
 
 def _row(task: Task, base: Path) -> str:
+    try:
+        # pydantic would write null for an infinity, and so change the grader.
+        json.dumps([spec.model_extra for spec in task.graders], allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"task '{task.name}': graders: {error}") from None
     image = task.image
     if local := image_names.local_path(image):
         image = image_names.with_path(image, os.path.relpath(local, base))

@@ -110,6 +110,7 @@ texts = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=
 def test_a_saved_task_loads_as_itself(tmp_path_factory, workspace, tests, text, name):
     service = {"name": "web", "command": "serve", "ready": "true"}
     settings = {"env": {"A": text}, "services": [service], "network": {"setup": "*"}, "cpus": 2}
+    settings["instruction"] = f"{text}Add.\r\n"
     task = add_task(name="ma tâche", workspace=workspace, tests=tests, **settings)
     TaskSet([task]).save(path := tmp_path_factory.mktemp("saved") / name)
     assert list(TaskSet.load(path)) == [task]
@@ -155,6 +156,18 @@ def test_what_a_folder_cannot_hold_is_refused_and_leaves_nothing(tmp_path, task,
         TaskSet([task]).save(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["kept"]
     assert (tmp_path / "kept/task.toml").read_text() == ADD_TOML
+
+
+def test_what_jsonl_cannot_hold_is_refused_and_leaves_nothing(tmp_path):
+    task = add_task({"type": "cases", "cases": [{"expect": float("inf")}]})
+    with pytest.raises(InputError, match="task 'add': graders: Out of range"):
+        TaskSet([task]).save(tmp_path / "tasks.jsonl")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_order_of_keys_makes_no_task_distinct():
+    tasks = TaskSet(add_task(name=keys, env=dict.fromkeys(keys, "1")) for keys in ("AB", "BA", "A"))
+    assert names(tasks.distinct()) == ["AB", "A"]
 
 
 def test_rows_outlast_a_replaced_file_but_not_an_edited_one(tmp_path):
