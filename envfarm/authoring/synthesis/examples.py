@@ -30,11 +30,17 @@ _PLAIN_CHECKS = {
 class Example:
     code: str
     outcome: str
-    is_whole: bool
-    """It needs no fixture or helper that the reader cannot see."""
+    error: str
+    imports: str
+    is_whole: bool = False
+    """It was run alone after its imports: it passed on the correct code, and failed as said."""
+
+    @property
+    def program(self) -> str:
+        return f"{self.imports}\n\n{self.code}".lstrip()
 
 
-def example_of(failure: Failure, tests: Tree) -> Example | None:
+def example_of(failure: Failure, tests: Tree, package: str = "") -> Example | None:
     """The statement that failed, after the earlier ones that it needs, less their checks."""
     module = parse(tests[failure.path].data) if failure.path in tests else None
     definitions = (n for n in ast.walk(module) if isinstance(n, Definition)) if module else ()
@@ -51,10 +57,24 @@ def example_of(failure: Failure, tests: Tree) -> Example | None:
     code = code.replace("self.assertRaises(", "pytest.raises(")
     if code.count("\n") >= _MOST_LINES or len(code) > _MOST_CHARS:
         return None
-    private = {name for s in module.body for name in _bound(s)} | {a.arg for a in test.args.args}
-    shown = {name for step in steps for name in _bound(step)} | failure.values.keys()
-    is_whole = (private - shown).isdisjoint(re.findall(r"(?<![\w.])\w+", code))
-    return Example(_ADDRESS.sub("", code), _outcome(failure, reached[-1]), is_whole)
+    words = set(re.findall(r"(?<![\w.])\w+", code))
+    imports = [line for s in (*module.body, *reached) for line in _imports(s, words, package)]
+    imports += [f"from {home} import {n}" for n, home in failure.homes.items() if n in words]
+    imports += ["import pytest"] if "pytest" in words else []
+    outcome = _outcome(failure, reached[-1])
+    return Example(_ADDRESS.sub("", code), outcome, failure.type, "\n".join(dict.fromkeys(imports)))
+
+
+def _imports(statement: ast.stmt, words: set[str], package: str) -> list[str]:
+    """A line for each name that it binds and the example has."""
+    if not isinstance(statement, ast.Import | ast.ImportFrom):
+        return []
+    start = "import"
+    if isinstance(statement, ast.ImportFrom):
+        above = package.rsplit(".", statement.level - 1)[:1] if statement.level else []
+        start = f"from {'.'.join(filter(None, [*above, statement.module]))} import"
+    bound = {(name.asname or name.name).partition(".")[0]: name for name in statement.names}
+    return [f"{start} {ast.unparse(bound[name])}" for name in bound if name in {"*", *words}]
 
 
 def _holds(node: ast.stmt, line: int) -> bool:

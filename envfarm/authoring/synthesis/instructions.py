@@ -1,15 +1,17 @@
 """Writes a bug report or a feature request from symptoms alone."""
 
 import logging
+import posixpath
 import re
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import StrEnum
 
 from envfarm.authoring.synthesis.candidates import Candidate, Method
 from envfarm.authoring.synthesis.examples import Example, example_of
 from envfarm.authoring.synthesis.giveaways import Giveaways
-from envfarm.authoring.synthesis.lab import Failure
+from envfarm.authoring.synthesis.lab import Failure, Lab
 from envfarm.authoring.synthesis.project import Project
 from envfarm.errors import ModelError
 from envfarm.policy.chat import ChatModel
@@ -35,12 +37,27 @@ class Author(StrEnum):
     AFTER_FAILURE = "plain, as the model gave no usable text"
 
 
+async def choose_examples(
+    project: Project, candidate: Candidate, failures: Sequence[Failure], lab: Lab
+) -> list[Example]:
+    """The shortest, and fewer than there are failures, so that they are not all that is graded."""
+    giveaways, safe = Giveaways(candidate, project.workspace), {}
+    for failure in failures[:_MOST_TRIED]:
+        folder = posixpath.dirname(project.layout.from_root(failure.path))
+        example = example_of(failure, project.tests, folder.replace("/", "."))
+        if example and not giveaways.are_in(f"{example.program}\n{example.outcome}"):
+            safe[example.program] = example
+    ranked = sorted(safe.values(), key=lambda example: (len(example.code), example.program))
+    wanted = max(1, min(_MOST_EXAMPLES, len(failures) - 1))
+    whole = await lab.replay([(e.program, e.error) for e in ranked], candidate.files, wanted)
+    return [replace(ranked[number], is_whole=True) for number in whole] or ranked[:1]
+
+
 async def write_instruction(
-    project: Project, candidate: Candidate, failures: Sequence[Failure], model: ChatModel | None
+    project: Project, candidate: Candidate, examples: Sequence[Example], model: ChatModel | None
 ) -> tuple[str, Author]:
     """The model is shown the plain text, and never the change."""
     giveaways = Giveaways(candidate, project.workspace)
-    examples = _examples(project, failures, giveaways)
     compose = _request if candidate.method is Method.DELETE else _bug_report
     text, author = compose(project, candidate, examples), Author.TEMPLATE
     if model:
@@ -74,16 +91,7 @@ def _words(text: str) -> set[str]:
     return set(re.findall(r"\w+", text))
 
 
-def _examples(project: Project, failures: Sequence[Failure], giveaways: Giveaways) -> list[Example]:
-    """The shortest, and fewer than there are failures, so that they are not all that is graded."""
-    found = filter(None, (example_of(each, project.tests) for each in failures[:_MOST_TRIED]))
-    safe = {e.code: e for e in found if not giveaways.are_in(f"{e.code}\n{e.outcome}")}
-    ranked = sorted(safe.values(), key=lambda example: (len(example.code), example.code))
-    whole = [example for example in ranked if example.is_whole]
-    return whole[: max(1, min(_MOST_EXAMPLES, len(failures) - 1))] or ranked[:1]
-
-
-def _bug_report(project: Project, candidate: Candidate, examples: list[Example]) -> str:
+def _bug_report(project: Project, candidate: Candidate, examples: Sequence[Example]) -> str:
     """It names the function only if no example can be run to find it."""
     place = _listed([project.layout.module_name(path) for path in candidate.files])
     if not any(example.is_whole for example in examples):
@@ -94,22 +102,27 @@ def _bug_report(project: Project, candidate: Candidate, examples: list[Example])
             " it should. Check it against its documentation and its callers, and fix the fault."
         )
     parts = [f"# Wrong behaviour in {place}"]
-    for opening, example in zip(("This should work:", "So should this:"), examples, strict=False):
-        parts += [opening, _fenced(example.code, "python")]
-        parts += ["It fails with:", _fenced(example.outcome, "text")]
+    for number, example in enumerate(examples):
+        parts += [_shown(example, number), "It fails with:", _fenced(example.outcome, "text")]
     return "\n\n".join([*parts, "Find the cause and fix it, and not for this input alone."])
 
 
-def _request(project: Project, candidate: Candidate, examples: list[Example]) -> str:
+def _request(project: Project, candidate: Candidate, examples: Sequence[Example]) -> str:
     function = candidate.functions[0]
     parts = [
         f"# Implement `{project.full_name(function)}`",
         f"`{function.name}` in {function.path} only raises `NotImplementedError`. Write it, so that"
         " it does all that its documentation says and its callers need.",
     ]
-    for opening, example in zip(("This should work:", "So should this:"), examples, strict=False):
-        parts += [opening, _fenced(example.code, "python")]
-    return "\n\n".join(parts)
+    return "\n\n".join([*parts, *(_shown(e, number) for number, e in enumerate(examples))])
+
+
+def _shown(example: Example, number: int) -> str:
+    if not example.is_whole:
+        opening = "After set-up that is not shown here, this should work:"
+        return f"{opening}\n\n{_fenced(example.code, 'python')}"
+    opening = "So should this:" if number else "This should work:"
+    return f"{opening}\n\n{_fenced(example.program, 'python')}"
 
 
 def _closing(project: Project) -> str:

@@ -35,6 +35,8 @@ class Failure(BaseModel):
     variables: dict[str, str] = {}
     aliases: dict[str, str] = {}
     """The attributes of its class that stand for a class or function of another name."""
+    homes: dict[str, str] = {}
+    """The module of each of those."""
 
 
 class Trace(BaseModel):
@@ -97,6 +99,19 @@ class Lab:
             return {paths[module]: found[module] for module in sorted(found.keys() & paths)}
         raise GuestError("the image could not be searched for copies of the code")
 
+    async def replay(
+        self, examples: Sequence[tuple[str, str]], files: Mapping[str, bytes], wanted: int
+    ) -> list[int]:
+        """Which programs pass as things are, and with `files` raise the error named beside them."""
+        request = {"examples": examples, "files": _encoded(files), "wanted": wanted}
+        with suppress(GuestError, OSError, ValidationError):
+            async with self._vm() as vm:
+                roots = self._project.layout.roots
+                output = await _python(vm, "replay", request | {"roots": roots})
+            found = TypeAdapter(set[int]).validate_json(output)
+            return [number for number in range(len(examples)) if number in found][:wanted]
+        return []
+
     async def _run(self, jobs: Sequence[Job]) -> list[Probe]:
         async with self._vm() as vm:
             await _python(vm, "probe", [self._request(job) for job in jobs], _REPORT)
@@ -110,7 +125,7 @@ class Lab:
         layout = self._project.layout
         paths = {test.partition("::")[0] for test in job.limits or layout.test_files}
         modules = {layout.module_name(path).partition(".")[0] for path in self._project.functions}
-        files = {path: base64.b64encode(data).decode() for path, data in job.files.items()}
+        files = _encoded(job.files)
         return vars(job) | {"files": files, "paths": sorted(paths), "modules": sorted(modules)}
 
     @asynccontextmanager
@@ -126,6 +141,10 @@ class Lab:
                 await put_tree(vm, TESTS, self._intact.tests)
             yield vm
             self._idle.append((vm, stack.pop_all()))
+
+
+def _encoded(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {path: base64.b64encode(data).decode() for path, data in files.items()}
 
 
 async def _python(vm: VM, program: str, request: object, *arguments: str) -> bytes:

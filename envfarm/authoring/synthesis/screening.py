@@ -16,6 +16,7 @@ from envfarm.authoring.synthesis.candidates import (
     fingerprint,
     in_turn,
 )
+from envfarm.authoring.synthesis.examples import Example
 from envfarm.authoring.synthesis.functions import Function, statements
 from envfarm.authoring.synthesis.giveaways import squeezed
 from envfarm.authoring.synthesis.journal import Outcome
@@ -34,6 +35,7 @@ class Trial:
     required: Sequence[str] = ()
     job: Job | None = None
     failures: dict[str, Failure] | None = None
+    examples: Sequence[Example] = ()
 
 
 def line_up(

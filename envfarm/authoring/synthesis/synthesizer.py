@@ -9,7 +9,7 @@ from contextlib import aclosing
 from envfarm.authoring.synthesis.assembly import broken_task, intact_task
 from envfarm.authoring.synthesis.baseline import Baseline, measure
 from envfarm.authoring.synthesis.candidates import Rejection
-from envfarm.authoring.synthesis.instructions import write_instruction
+from envfarm.authoring.synthesis.instructions import choose_examples, write_instruction
 from envfarm.authoring.synthesis.journal import RECIPE, Header, Journal
 from envfarm.authoring.synthesis.lab import Lab
 from envfarm.authoring.synthesis.project import Project
@@ -112,6 +112,10 @@ class Synthesizer:
             stage.detail = f"{len(journal.outcomes)} candidates tried"
             for trial in trials:
                 if not trial.outcome.rejection:
+                    failures = list((trial.failures or {}).values())
+                    trial.examples = await choose_examples(
+                        project, trial.candidate, failures, self._lab
+                    )
                     yield trial
 
     async def _decide(self, trial: Trial, baseline: Baseline, stage: Stage) -> None:
@@ -129,7 +133,7 @@ class Synthesizer:
             return
         self._invalid = 0
         text, outcome.instruction = await write_instruction(
-            project, trial.candidate, list(failures.values()), self._writer
+            project, trial.candidate, trial.examples, self._writer
         )
         outcome.task = task.name
         self._journal.add(outcome, task.model_copy(update={"instruction": text}))

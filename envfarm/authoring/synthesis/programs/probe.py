@@ -127,8 +127,9 @@ def describe(item: pytest.Item, error: BaseException) -> dict[str, Any]:
         failure["variables"] = {n: encodable(repr(v)) for n, v in variables if type(v) in PLAIN}
         owner = getattr(item, "cls", None)
         members = ((name, getattr(owner, name)) for name in dir(owner) if name[0] != "_")
-        named = ((name, getattr(member, "__name__", name)) for name, member in members)
-        failure["aliases"] = {name: real for name, real in named if real != name}
+        aliased = [(name, m) for name, m in members if getattr(m, "__name__", name) != name]
+        failure["aliases"] = {name: member.__name__ for name, member in aliased}
+        failure["homes"] = {m.__name__: str(getattr(m, "__module__", "")) for _, m in aliased}
     return failure
 
 
