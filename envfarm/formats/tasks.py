@@ -104,17 +104,19 @@ def _task_folders(parent: Path) -> list[str]:
 
 def _from_row(place: str, row: object, base: Path) -> Placed:
     if foreign.is_foreign_row(row):
-        return place, _anchored(foreign.load_foreign_row(row, place), base)
-    return place, _anchored(validate(Task, row, place), base)
+        place, task = foreign.load_foreign_row(row, place)
+    else:
+        task = validate(Task, row, place)
+    return place, _anchored(task, base)
 
 
 def _from_folder(folder: Path) -> Placed:
     with _reading(folder):
-        load = (
-            foreign.load_foreign_folder if foreign.is_foreign_folder(folder) else load_task_folder
-        )
-        settings = folder / SETTINGS
-        return str(settings if settings.exists() else folder), _anchored(load(folder), folder)
+        if foreign.is_foreign_folder(folder):
+            place, task = foreign.load_foreign_folder(folder)
+        else:
+            place, task = str(folder / SETTINGS), load_task_folder(folder)
+        return place, _anchored(task, folder)
 
 
 def _anchored(task: Task, base: Path) -> Task:

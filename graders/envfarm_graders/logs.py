@@ -65,7 +65,7 @@ def _pytest(lines: Iterable[str]) -> _Found:
     """Both the summary that `-rA` prints, and the lines of `-v` with or without xdist."""
     for line in lines:
         if first := _WORD_FIRST.fullmatch(line):
-            name, message = _split_message(first[2])
+            name, message = (first[2], "") if first[1] == "PASSED" else _split_message(first[2])
             yield name, Result(_PYTEST[first[1]], message)
         elif "::" in line and (last := _WORD_LAST.search(line, _end_of_parameters(line))):
             yield line[: last.start()].partition(" <- ")[0], Result(_PYTEST[last[1]])

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
@@ -30,6 +31,7 @@ from envfarm_graders.required import PASSED, RequiresTests, Result
 
 _SCRIPT = "eval.sh"
 _LOG = "/tmp/envfarm-tests.log"
+_NO_RUNNER = re.compile(r"python[\d.]*: No module named ")
 # These decide how tests are found, run and reported, and no fix needs them unless it is `editable`.
 _RUNNERS_OWN = GitIgnoreSpec.from_lines(
     """.git conftest.py pytest.ini .pytest.ini pytest.toml .pytest.toml tox.ini setup.cfg
@@ -45,7 +47,8 @@ class _Run(NamedTuple):
 
     @property
     def has_started(self) -> bool:
-        return START in self.log and self.exit_code != NOT_FOUND
+        is_missing = self.exit_code == NOT_FOUND or _NO_RUNNER.search(self.log[-1000:])
+        return START in self.log and not is_missing
 
 
 class Swe(RequiresTests):

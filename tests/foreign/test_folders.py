@@ -8,7 +8,7 @@ from envfarm.formats.foreign.dockerfile import Launch, read_launch
 from envfarm.formats.task_folder import save_task
 from envfarm.grading.loading import graders_of
 from foreign_support import COMPOSE, HARBOR, TERMINAL_BENCH, folder_of, harbor_folder, load
-from support import ADD_TOML, add_task_folder, write_files
+from support import ADD_TOML, add_task_folder, envfarm, write_files
 
 SETTINGS = """schema_version = "1.4"
 [task]
@@ -185,10 +185,13 @@ RUN cat << 'END' >query.py
 from sql import select
 user www-data;
 END
+SHELL ["bash", "-c"]
 CMD serve --all
 """
     launch = read_launch(write_files(tmp_path, {"Dockerfile": text}) / "Dockerfile")
-    assert launch == Launch(["/start.sh", "-v"], ["/bin/sh", "-c", "serve --all"], "app")
+    assert launch == Launch(
+        ["/start.sh", "-v"], ["bash", "-c", "serve --all"], "app", ("bash", "-c")
+    )
 
 
 def test_a_terminal_bench_folder_becomes_a_task(tmp_path):
@@ -210,9 +213,19 @@ ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ({"task.yaml": "instruction: ' '"}, "task.yaml: instruction: "),
         ({"task.yaml": ALIASES}, "task.yaml: over the limit"),
         ({"docker-compose.yaml": COMPOSE + "  db: {}"}, r"several services \(client, db\)"),
+        ({"docker-compose.yaml": None, "docker-compose.yml": COMPOSE}, "yml: should be named"),
         ({"run-tests.sh": None}, "run-tests.sh: no such file"),
     ],
 )
 def test_a_terminal_bench_fault_is_named(tmp_path, files, message):
     with pytest.raises(InputError, match=message):
         load(folder_of(tmp_path, TERMINAL_BENCH | files))
+
+
+def test_a_fault_that_an_override_brings_names_its_file(tmp_path):
+    folder = folder_of(
+        tmp_path, TERMINAL_BENCH | {"envfarm-overrides.toml": "[grader]\ntimout = 3"}
+    )
+    result = envfarm("task", "validate", folder)
+    assert result.returncode == 2
+    assert "envfarm-overrides.toml: graders[0].timout: unknown key" in result.stderr

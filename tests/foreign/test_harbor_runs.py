@@ -97,6 +97,14 @@ async def test_a_terminal_bench_task_is_read_from_pytests_summary(sandboxes, tmp
     assert episode.reward == 0 and "test_it: failed" in episode.grades[0].score.reason
 
 
+@pytest.mark.vm
+async def test_an_interrupted_pytest_pays_nothing_for_the_tests_before(sandboxes, tmp_path):
+    tests = "def test_first(): ...\ndef test_second(): raise KeyboardInterrupt\n"
+    task = ready_made(folder_of(tmp_path, TERMINAL_BENCH | {"tests/test_outputs.py": tests}))
+    episode = await play(sandboxes, task)
+    assert episode.reward == 0 and "stopped before its last test" in episode.grades[0].score.reason
+
+
 BUILT = {
     "environment/Dockerfile": """FROM envfarm/python
 RUN useradd -m app && useradd -m agent && install -d -m 777 /app

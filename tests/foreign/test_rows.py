@@ -41,7 +41,7 @@ SMITH = {
 
 
 def load(row):
-    return load_foreign_row(row, "/nowhere/rows.jsonl:3")
+    return load_foreign_row(row, "/nowhere/rows.jsonl:3")[1]
 
 
 def test_a_swe_bench_row_becomes_a_task():
@@ -137,6 +137,7 @@ def test_a_pytest_parameter_may_hold_anything(parameter):
         f"[gw1] FAILED {name}",
     ):
         assert outcomes(line, "pytest") == {name: "failed"}
+    assert outcomes(f"PASSED {name}] - x]", "pytest") == {f"{name}] - x]": "passed"}
 
 
 def test_a_failure_outranks_a_pass_that_is_printed_later():

@@ -138,6 +138,7 @@ false
     ("keys", "words"),
     [
         ({"test_cmd": "no-such-runner"}, "the task's tests cannot start"),
+        ({"test_cmd": "python3 -m no_such_runner"}, "the task's tests cannot start"),
         ({"base_commit": "0123abcd"}, "repository lacks 0123abcd"),
     ],
 )

@@ -11,8 +11,9 @@ from envfarm.formats.foreign import harbor, terminal_bench
 from envfarm.formats.foreign.harbor_config import HarborConfig
 from envfarm.formats.foreign.overrides import finish
 from envfarm.formats.foreign.swe import row_fields
+from envfarm.formats.shelves import Placed
 from envfarm.inputs import read_toml
-from envfarm.task import Task, TaskSettings
+from envfarm.task import TaskSettings
 
 __all__ = ["is_foreign_folder", "is_foreign_row", "load_foreign_folder", "load_foreign_row"]
 
@@ -36,7 +37,7 @@ def is_foreign_folder(folder: Path) -> bool:
     return (folder / "environment").is_dir()
 
 
-def load_foreign_folder(folder: Path) -> Task:
+def load_foreign_folder(folder: Path) -> Placed:
     layout = harbor if os.path.lexists(folder / harbor.SETTINGS) else terminal_bench
     whole = Path(os.path.abspath(folder))
     fields = layout.task_fields(folder) | {"name": whole.name}
@@ -47,6 +48,6 @@ def is_foreign_row(row: object) -> bool:
     return isinstance(row, dict) and "graders" not in row and any(key in row for key in _ROW_KEYS)
 
 
-def load_foreign_row(row: object, place: str) -> Task:
+def load_foreign_row(row: object, place: str) -> Placed:
     """`place` is `PATH:LINE`."""
     return finish(row_fields(row, place), place, [Path(place.rpartition(":")[0]).parent])

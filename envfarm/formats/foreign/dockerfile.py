@@ -19,6 +19,7 @@ class Launch:
     entrypoint: list[str] = field(default_factory=list)
     command: list[str] = field(default_factory=list)
     user: str | None = None
+    shell: tuple[str, ...] = ("/bin/sh", "-c")
 
 
 def read_launch(path: Path) -> Launch:
@@ -36,9 +37,11 @@ def read_launch(path: Path) -> Launch:
             words = step.text.lower().split() or ["-"]
             name, launch = words[2] if len(words) > 2 else "", stages.get(words[0], Launch())
         elif step.keyword == "ENTRYPOINT":
-            launch = replace(launch, entrypoint=_argv(step.text))
+            launch = replace(launch, entrypoint=_argv(step.text, launch))
         elif step.keyword == "CMD":
-            launch = replace(launch, command=_argv(step.text))
+            launch = replace(launch, command=_argv(step.text, launch))
+        elif step.keyword == "SHELL":
+            launch = replace(launch, shell=tuple(_argv(step.text, launch)))
         elif step.keyword in ("ARG", "ENV"):
             variables |= {key: expanded(value, variables) for key, value in _assignments(step)}
         elif step.keyword == "USER":
@@ -56,7 +59,7 @@ def _assignments(step: Instruction) -> list[list[str]]:
     return []
 
 
-def _argv(text: str) -> list[str]:
+def _argv(text: str, launch: Launch) -> list[str]:
     with suppress(ValidationError):
         return _ARGV.validate_json(text)
-    return ["/bin/sh", "-c", text]
+    return [*launch.shell, text]

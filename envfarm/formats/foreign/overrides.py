@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from envfarm.errors import InputError
+from envfarm.formats.shelves import Placed
 from envfarm.inputs import read_toml, validate
 from envfarm.network_rules import EVERYWHERE
 from envfarm.task import Task, TaskSettings
@@ -23,16 +24,18 @@ _ADDED_TO = ("tags", "setup", "services", "graders", "visible")
 _MERGED = ("env", "network")
 
 
-def finish(fields: Fields, place: object, folders: Iterable[Path]) -> Task:
-    """The overrides in each folder win over those before it."""
+def finish(fields: Fields, source: object, folders: Iterable[Path]) -> Placed:
+    """The overrides in each folder win over those before it. A later fault may lie in any file."""
+    place = str(source)
     asked = fields.get("network", {})
     for folder in folders:
         if os.path.lexists(folder / OVERRIDES):
             fields = _overridden(fields, folder / OVERRIDES)
+            place += f" with {folder / OVERRIDES}"
     task = validate(Task, fields, place)
     if any(EVERYWHERE in rules and asked.get(stage) is rules for stage, rules in _stages(fields)):
         _warn_of_open_egress()
-    return task
+    return place, task
 
 
 def _stages(fields: Fields) -> Iterable[tuple[str, list[str]]]:

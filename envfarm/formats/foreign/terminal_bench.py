@@ -70,6 +70,8 @@ def task_fields(folder: Path) -> Fields:
     container = Container(dockerfile=folder / "Dockerfile", command=IDLE, env={"TEST_DIR": TESTS})
     if os.path.lexists(folder / COMPOSE):
         container = read_compose(folder / COMPOSE, folder, _VARIABLES, _MOUNTS)
+    elif os.path.lexists(misnamed := (folder / COMPOSE).with_suffix(".yml")):
+        raise InputError(f"{misnamed}: should be named '{COMPOSE}'")
     labels = {"difficulty": config.difficulty, "category": config.category}
     tests = {_SCRIPT: read_script(folder / _SCRIPT, folder)}
     grader = {"type": "harbor", "script": _SCRIPT, "verdict": "pytest", "user": "root"}

@@ -26,6 +26,8 @@ _log = logging.getLogger(__name__)
 
 _OUTPUT_BYTES = 64 << 10
 _SUMMARY = " short test summary info ="
+# The banner of an interrupt, or of `pytest.exit`. The summary above it has only the tests so far.
+_CUT_SHORT = re.compile(r"^(\x1b\[[0-9;]{0,20}m){0,4}!+ ", re.MULTILINE)
 _OFFLINE = re.compile(
     "Temporary failure (in name resolution|resolving)|Could not resolve|Network is unreachable"
     "|Name or service not known|failed to lookup address|unable to resolve host|EAI_AGAIN"
@@ -130,6 +132,8 @@ class Harbor(Grader):
 
 def _score_summary(summary: str) -> Score:
     """Terminal-Bench lets a test be skipped. Here at least one must also pass."""
+    if _CUT_SHORT.search(summary):
+        return Score(value=0, reason="pytest stopped before its last test")
     try:
         results = read_log(summary, "pytest")
     except ValueError as error:
