@@ -3,10 +3,12 @@
 import hashlib
 import json
 import posixpath
+import re
 from collections.abc import Mapping, Sequence
 from io import StringIO
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
+from pathspec import GitIgnoreSpec
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -44,6 +46,14 @@ def _as_instruction(text: str) -> str:
     if not (text := StringIO(text, newline=None).read().strip()):
         raise ValueError("is empty")
     return text
+
+
+def _as_pattern(pattern: str) -> str:
+    try:
+        GitIgnoreSpec.from_lines([pattern])
+    except (ValueError, re.error):
+        raise ValueError(f"should be a pattern as in .gitignore (got {pattern[:80]!r})") from None
+    return pattern
 
 
 def _as_workdir(path: str) -> str:
@@ -122,7 +132,7 @@ class TaskSettings(Strict):
     setup_timeout: _Seconds = 1800.0
     services: list[Service] = Field(default_factory=list, max_length=64)
     network: Network = Network()
-    visible: list[Annotated[str, Field(max_length=1000)]] = Field(
+    visible: list[Annotated[str, Field(max_length=1000), AfterValidator(_as_pattern)]] = Field(
         default_factory=list, max_length=1000
     )
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -57,8 +58,9 @@ def _validate(config: "RunConfig", options: "Options", as_json: bool) -> int:
     from envfarm.controller.progress import Progress
     from envfarm.runs.writer import RunWriter
 
-    progress = Progress()
-    with Display(progress):
+    progress, aside = Progress(), sys.stderr if as_json else sys.stdout
+    # A task's function or grader may print.
+    with redirect_stdout(aside), Display(progress):
         with progress.stage("reading the tasks"):
             plan = plan_for(config, options)
         writer = RunWriter(Path(config.out), config) if config.out else None
@@ -71,7 +73,6 @@ def _validate(config: "RunConfig", options: "Options", as_json: bool) -> int:
         print(json.dumps({"format": _JSON_FORMAT, "passed": not status, "tasks": tasks}, indent=2))
     elif verdicts:
         print(report(verdicts, printable))
-    aside = sys.stderr if as_json else sys.stdout
     if interrupted:
         print(f"Interrupted after {len(verdicts)} of {batch.total} tasks.", file=aside)
     if writer:

@@ -16,6 +16,7 @@ from envfarm.errors import InputError
 from envfarm.formats.shelves import Chain, Placed, Shelf
 from envfarm.formats.task_set import TaskSet, on_shelf, shelf_under
 from envfarm.formats.tasks import claim_name
+from envfarm.formats.twins import problem_digest
 from envfarm.inputs import naming
 from envfarm.task import TREES, Task
 
@@ -33,7 +34,7 @@ Check = Callable[[Task], None]
 class CheckedShelf(Shelf):
     """Another shelf's tasks, as far as they have been checked."""
 
-    def __init__(self, source: Shelf, check: Check, register: Callable[[Placed], None]) -> None:
+    def __init__(self, source: Shelf, check: Check, register: Callable[[Placed], object]) -> None:
         """`check` sees a task each time that it is read, and `register` only the first time."""
         super().__init__(0, self._recall)
         self.is_whole = False
@@ -117,17 +118,18 @@ class Intake:
         self._add(tasks, is_heldout=False)
 
     def _add(self, tasks: TaskSet, is_heldout: bool) -> None:
-        shelf = CheckedShelf(shelf_under(tasks), self._check, partial(self._register, is_heldout))
+        check = partial(self._check_on_its_side, is_heldout)
+        register = partial(claim_name, taken=self._names[is_heldout])
+        shelf = CheckedShelf(shelf_under(tasks), check, register)
         (self.heldout if is_heldout else self.parts).append(shelf)
 
-    def _register(self, is_heldout: bool, placed: Placed) -> None:
-        place, task = claim_name(placed, self._names[is_heldout])
-        if (
-            self._sides is not None
-            and self._sides.setdefault(task.digest, is_heldout) != is_heldout
-        ):
+    def _check_on_its_side(self, is_heldout: bool, task: Task) -> None:
+        """At every read, since training may draw a task that has yet to be registered."""
+        self._check(task)
+        sides = self._sides
+        if sides is not None and sides.setdefault(problem_digest(task), is_heldout) != is_heldout:
             other = "training" if is_heldout else "held-out"
-            raise InputError(f"{place}: heldout: '{task.name}' is also a {other} task")
+            raise InputError(f"heldout: '{task.name}' is also a {other} task")
 
     def _steps(self) -> Iterator[None]:
         return chain.from_iterable(map(_to_the_end, self.heldout + self.parts))

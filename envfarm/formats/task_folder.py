@@ -19,6 +19,7 @@ from envfarm.task import TREES, Task, TaskSettings
 SETTINGS = "task.toml"
 INSTRUCTION = "instruction.md"
 
+_SOLVE = "solve.sh"
 _PARTS = (SETTINGS, INSTRUCTION, *TREES)
 _MARKS = (SETTINGS, INSTRUCTION, "task.yaml")
 
@@ -52,6 +53,9 @@ def load_task_folder(folder: Path) -> Task:
         raise InputError(f"{folder / INSTRUCTION}: is empty")
     verbatim = settings.pop("verbatim")
     files = {name: trees.read_tree(folder / name, folder, verbatim) for name in TREES}
+    for path in files["solution"]:
+        if path.lower() == _SOLVE and _SOLVE not in files["solution"]:
+            raise InputError(f"{folder / 'solution' / path}: should be named '{_SOLVE}'")
     name = os.path.basename(os.path.abspath(folder))
     return validate(Task, {**settings, **files, "name": name, "instruction": instruction}, folder)
 

@@ -5,6 +5,7 @@ import json
 import operator
 import os
 import tempfile
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from random import Random
@@ -15,6 +16,7 @@ from envfarm.errors import InputError
 from envfarm.formats.shelves import Chain, Placed, Selection, Shelf, refuse_too_many
 from envfarm.formats.task_folder import save_task
 from envfarm.formats.tasks import blaming, claim_name, open_tasks, place_generated, shelf_of
+from envfarm.formats.twins import problem_digest
 from envfarm.inputs import unreadable
 from envfarm.task import Task
 
@@ -34,6 +36,8 @@ class TaskSet(Sequence[Task]):
     def generate(make: Callable[[int, Random], Task], count: int, *, seed: int = 0) -> "TaskSet":
         """Task n is `make(n, random)`, where `random` depends on nothing but n and the seed."""
         name = getattr(make, "__name__", "TaskSet.generate")
+        if code := getattr(make, "__code__", None):
+            name = f"{os.path.basename(code.co_filename)}:{name}"
         if not isinstance(count, int) or count < 0:
             raise InputError(f"{name}: count: should be a whole number from 0 up (got {count!r})")
         refuse_too_many(name, count)
@@ -62,7 +66,9 @@ class TaskSet(Sequence[Task]):
     def distinct(self) -> "TaskSet":
         """Leaves out each task that differs from an earlier one only in name, tags or solution."""
         firsts: dict[str, object] = {}
-        return self.where(lambda task: firsts.setdefault(task.digest, mark := object()) is mark)
+        return self.where(
+            lambda task: firsts.setdefault(problem_digest(task), mark := object()) is mark
+        )
 
     def split(self, heldout: float, *, by: str | None = None) -> tuple["TaskSet", "TaskSet"]:
         """The tasks to train on, and about this share of them held out.
@@ -136,6 +142,8 @@ def _lot(task: Task, by: str | None) -> float:
     key = task.name if by is None else next((t for t in task.tags if t.startswith(f"{by}:")), None)
     if key is None:
         raise InputError(f"task '{task.name}': tags: has no '{by}:VALUE' to split by")
+    # macOS may spell an accent in a folder's name as two characters.
+    key = unicodedata.normalize("NFC", key)
     return int.from_bytes(hashlib.sha256(key.encode()).digest()[:6]) / 2**48
 
 

@@ -1,7 +1,8 @@
 """Finds the tasks that `--tasks` names."""
 
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,6 +16,10 @@ from envfarm.formats.shelves import Placed, Shelf, Spool, refuse_too_many
 from envfarm.formats.task_folder import SETTINGS, is_task_folder, load_task_folder
 from envfarm.inputs import explain, unreadable, validate
 from envfarm.task import Task
+
+_log = logging.getLogger(__name__)
+
+_LEFT_BY_TOOLS = ("__pycache__", "__MACOSX")
 
 
 def open_tasks(source: str) -> Shelf:
@@ -44,10 +49,13 @@ def shelf_of(name: str, tasks: object) -> Shelf:
     """Of what users' code gave: a `TaskSet`, or any other iterable."""
     if isinstance(shelf := getattr(tasks, "_shelf", None), Shelf):
         return shelf
+    if isinstance(tasks, Task) or not isinstance(tasks, Iterable):
+        got = "one Task" if isinstance(tasks, Task) else type(tasks).__name__
+        raise InputError(f"{name}: should give tasks, as a list or a TaskSet (got {got})")
 
     def placed() -> Iterator[Placed]:
         with blaming(name):
-            for task in tasks:  # type: ignore[attr-defined]
+            for task in tasks:
                 yield place_generated(name, task)
 
     return Spool(name, placed())
@@ -98,8 +106,12 @@ def _shelf_at(source: str) -> Shelf:
 
 def _task_folders(parent: Path) -> list[str]:
     with os.scandir(parent) as entries:
-        folders = (entry for entry in entries if entry.name[0] != "." and entry.is_dir())
-        return sorted(entry.name for entry in folders if is_task_folder(entry.path))
+        names = sorted(entry.name for entry in entries if entry.name[0] != "." and entry.is_dir())
+    found = [name for name in names if is_task_folder(f"{parent}/{name}")]
+    if found and (others := sorted(set(names).difference(found, _LEFT_BY_TOOLS))):
+        shown = ", ".join(others[:5]) + f" and {len(others) - 5} more" * (len(others) > 5)
+        _log.warning("%s: passing over folders with no %s: %s", parent, SETTINGS, shown)
+    return found
 
 
 def _from_row(place: str, row: object, base: Path) -> Placed:

@@ -90,6 +90,19 @@ def test_a_split_that_could_measure_nothing_is_refused(tmp_path, share, message)
         with_heldout(source, share)
 
 
+def test_a_twin_of_a_held_out_task_is_refused_when_it_is_drawn(tmp_path, monkeypatch):
+    monkeypatch.setattr(intake_module, "_START_STEPS", 2)
+    for side in ("train", "held"):
+        write_files(tmp_path / side, {"Dockerfile": "FROM envfarm/python"})
+    twin = row("twin", image="Dockerfile")
+    train = write_rows(tmp_path / "train/t.jsonl", [*map(row, range(5)), twin | {"name": "other"}])
+    held = write_rows(tmp_path / "held/t.jsonl", [twin])
+    settings = config(tasks=train, heldout={"tasks": held}, train={}, group_size=2)
+    intake = Intake(settings, check=lambda task: None)
+    with pytest.raises(InputError, match=r"t\.jsonl:6: heldout: 'other' is also a held-out task"):
+        intake.parts[0].get(5)
+
+
 GENERATOR = """
 import pathlib, time
 from envfarm import Task

@@ -142,6 +142,11 @@ def test_links_are_kept_as_links_and_modes_are_normalised(tmp_path):
             lambda f: (f / "task.toml").write_text('image = "oci:../layout"\n' + ADD_TOML),
             "task.toml: image: leads out of the task's folder",
         ),
+        (lambda f: write_files(f, {"solution/Solve.sh": ""}), "solution/Solve.sh: should be named"),
+        (
+            lambda f: (f / "task.toml").write_text('visible = ["!"]\n' + ADD_TOML),
+            "task.toml: visible[0]: should be a pattern",
+        ),
         (lambda f: os.mkfifo(f / "workspace/pipe"), "workspace/pipe: not a regular file"),
         (
             lambda f: os.truncate(f / "workspace/calc.py", trees.MAX_TREE_BYTES + 1),
@@ -157,6 +162,14 @@ def test_one_broken_task_among_many_is_named(tmp_path, damage, message):
     assert f"broken/{message}" in str(refusal.value)
 
 
+def test_a_folder_that_is_passed_over_is_named(tmp_path, caplog):
+    for name in ("fine", "group/nested"):
+        add_task_folder(tmp_path / name)
+    (tmp_path / "__pycache__").mkdir()
+    assert len(tasks_in(tmp_path)) == 1
+    assert caplog.messages == [f"{tmp_path}: passing over folders with no task.toml: group"]
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
@@ -164,6 +177,8 @@ def test_one_broken_task_among_many_is_named(tmp_path, damage, message):
         ("return []", "holds no tasks"),
         ("raise SystemExit(0)", "SystemExit"),
         ("return [add_task(workspace={'a': '', 'a/b': ''})]", "which is not a folder"),
+        ("return add_task()", r"should give tasks.*\(got one Task\)"),
+        ("import envfarm; return envfarm.TaskSet.generate(lambda *_: 1, 1)", r"make\.py:<lambda>"),
         ("return [1]", "not an envfarm.Task"),
         ("return 1 / 0", r"ZeroDivisionError.*\(make.py:3\)"),
         ("return [add_task(workspace={'../out': ''})]", "not a plain relative path"),

@@ -126,8 +126,9 @@ def test_the_runner_holds_on_the_hosts_newer_pytest(tmp_path):
     write_files(tests, hidden | {"a/test_a.py": ADD_TEST, "b/test_b.py": ADD_TEST})
     request = {"roots": [str(workspace)], "modules": [], "helpers": []}
     request["listed"] = ["a", "b/test_b.py"]
-    argv = [sys.executable, *standby_command("run_pytest")[3:], workspace, tests]
-    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as runner:
+    argv = [sys.executable, *standby_command("run_pytest")[3:], tests]
+    env = os.environ | {"ENVFARM_WORKSPACE": str(workspace)}
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env) as runner:
         os.waitpid(runner.pid, os.WUNTRACED)
         runner.send_signal(signal.SIGCONT)
         output, _ = runner.communicate(json.dumps(request).encode())

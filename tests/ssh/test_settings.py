@@ -95,7 +95,8 @@ def files_of_a_guest_that_says(**replies):
             raise reply
         return reply
 
-    return GuestFiles(None, SimpleNamespace(link=SimpleNamespace(call=call)))
+    link = SimpleNamespace(call=call, context=SimpleNamespace(workspace="/workspace"))
+    return GuestFiles(None, SimpleNamespace(link=link))
 
 
 async def test_what_a_guest_says_of_its_files_is_checked():

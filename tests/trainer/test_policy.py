@@ -18,7 +18,7 @@ from trainer.tiny import CONTEXT, make_model, prompt, routes_of, save_model, tok
 
 
 async def rollout(policy, number=0):
-    conversation = policy.converse(prompt("Fix it. " * (number + 1), seed=number))
+    conversation = policy.converse(prompt("Fix it. " * number + "Now.", seed=number))
     replies = [await conversation.reply(heard) for heard in ([], ["ok" * number], ["more"])]
     return conversation.segments()[0], replies
 
@@ -106,7 +106,7 @@ async def test_the_mask_covers_exactly_the_sampled_ids(open_policy, monkeypatch)
     assert sum(reply.sampled_tokens for reply in replies) == len(sampled) == 15
     heard = compress(segment.token_ids, (not masked for masked in segment.loss_mask))
     assert tokenizer().decode(list(heard)) == (
-        "<|user|>Fix it. Fix it. <|end|><|assistant|>"
+        "<|user|>Fix it. Now.<|end|><|assistant|>"
         "<|end|><|user|>ok<|end|><|assistant|>"
         "<|end|><|user|>more<|end|><|assistant|>"
     )
