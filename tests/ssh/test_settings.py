@@ -95,7 +95,7 @@ def files_of_a_guest_that_says(**replies):
             raise reply
         return reply
 
-    link = SimpleNamespace(call=call, context=SimpleNamespace(workspace="/workspace"))
+    link = SimpleNamespace(call_as_user=call, context=SimpleNamespace(workspace="/workspace"))
     return GuestFiles(None, SimpleNamespace(link=link))
 
 
