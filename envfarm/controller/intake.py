@@ -140,7 +140,7 @@ def together(shelves: Sequence[Shelf]) -> TaskSet:
 
 
 def known_size(shelves: Sequence[CheckedShelf]) -> int | None:
-    """None while a generator or a filter has yet to reach its end."""
+    """None while a generator, a filter or a search of folders has yet to reach its end."""
     sources = [shelf.source for shelf in shelves]
     return sum(s.count for s in sources) if all(s.is_whole for s in sources) else None
 

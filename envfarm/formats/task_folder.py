@@ -30,10 +30,10 @@ class TaskFile(TaskSettings):
     verbatim: StrictBool = False
 
 
-def is_task_folder(folder: str | Path) -> bool:
+def is_task_folder(folder: Path) -> bool:
     """Also true of a broken one, so that it is reported and not passed over."""
     # One call, where listing each of 100,000 folders would take three.
-    if os.access(f"{folder}/{SETTINGS}", os.F_OK):
+    if os.access(folder / SETTINGS, os.F_OK):
         return True
     return any(name.lower() in _MARKS for name in os.listdir(folder))
 

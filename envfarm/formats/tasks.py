@@ -1,7 +1,5 @@
 """Finds the tasks that `--tasks` names."""
 
-import logging
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,15 +9,12 @@ from pydantic import ValidationError
 from envfarm import image_names, plugins
 from envfarm.errors import InputError
 from envfarm.formats import foreign
+from envfarm.formats.folder_shelf import FolderShelf
 from envfarm.formats.rows import Rows
-from envfarm.formats.shelves import Placed, Shelf, Spool, refuse_too_many
+from envfarm.formats.shelves import Placed, Shelf, Spool
 from envfarm.formats.task_folder import SETTINGS, is_task_folder, load_task_folder
 from envfarm.inputs import explain, unreadable, validate
 from envfarm.task import Task
-
-_log = logging.getLogger(__name__)
-
-_LEFT_BY_TOOLS = ("__pycache__", "__MACOSX")
 
 
 def open_tasks(source: str) -> Shelf:
@@ -99,19 +94,9 @@ def _shelf_at(source: str) -> Shelf:
         return Shelf(len(rows), lambda index: _from_row(*rows.read(index), path.parent))
     if path.is_file():
         raise InputError(f"{source}: should be a task folder, a .jsonl file or file.py:function")
-    names = ["."] if is_task_folder(path) else _task_folders(path)
-    refuse_too_many(source, len(names))
-    return Shelf(len(names), lambda index: _from_folder(path / names[index]))
-
-
-def _task_folders(parent: Path) -> list[str]:
-    with os.scandir(parent) as entries:
-        names = sorted(entry.name for entry in entries if entry.name[0] != "." and entry.is_dir())
-    found = [name for name in names if is_task_folder(f"{parent}/{name}")]
-    if found and (others := sorted(set(names).difference(found, _LEFT_BY_TOOLS))):
-        shown = ", ".join(others[:5]) + f" and {len(others) - 5} more" * (len(others) > 5)
-        _log.warning("%s: passing over folders with no %s: %s", parent, SETTINGS, shown)
-    return found
+    if is_task_folder(path):
+        return Shelf(1, lambda _: _from_folder(path))
+    return FolderShelf(path, _from_folder)
 
 
 def _from_row(place: str, row: object, base: Path) -> Placed:

@@ -9,7 +9,7 @@ from envfarm import InputError
 from envfarm.files import DIRECTORY, File
 from envfarm.formats import trees
 from envfarm.formats.rows import Rows
-from envfarm.formats.tasks import load_tasks
+from envfarm.formats.tasks import load_tasks, open_tasks
 from support import ADD_CASES, ADD_TOML, BUGGY, add_task, add_task_folder, write_files
 
 
@@ -160,6 +160,14 @@ def test_one_broken_task_among_many_is_named(tmp_path, damage, message):
     with pytest.raises(InputError) as refusal:
         tasks_in(tmp_path)
     assert f"broken/{message}" in str(refusal.value)
+
+
+def test_opening_a_folder_of_tasks_looks_only_into_the_first(tmp_path):
+    add_task_folder(tmp_path / "a")
+    (tmp_path / "b").mkdir()
+    shelf = open_tasks(str(tmp_path))
+    add_task_folder(tmp_path / "later").rename(tmp_path / "b")
+    assert [task.name for _, task in shelf] == ["a", "b"]
 
 
 def test_a_folder_that_is_passed_over_is_named(tmp_path, caplog):
