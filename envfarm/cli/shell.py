@@ -86,13 +86,14 @@ def shell(
 
 def _find(source: str, name: str | None) -> "str | Task":
     from envfarm.farm.images import bundled_recipes, check_image
-    from envfarm.formats.task_folder import SETTINGS, is_task_folder
+    from envfarm.formats.task_folder import SETTINGS
     from envfarm.formats.tasks import load_tasks
 
     if os.path.basename(source) == SETTINGS:
         source = os.path.dirname(source) or "."
     # A folder that happens to be called `python` is no reason to refuse the default.
-    is_default = source in bundled_recipes() and not name and not is_task_folder(Path(source))
+    is_task = os.path.exists(Path(source, SETTINGS))
+    is_default = source in bundled_recipes() and not name and not is_task
     if is_default or _is_image(source):
         if name is not None:
             raise InputError(f"--task picks from a set of tasks, and '{source}' is not one")
