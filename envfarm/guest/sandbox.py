@@ -53,10 +53,13 @@ def main() -> None:
 
 
 def _keep_ignored_signals_from_commands() -> None:
-    """nohup and `&` leave some ignored. That survives an exec, and a handler does not."""
+    """nohup and `&` leave some ignored, and that survives an exec.
+
+    A handler would swallow one sent to a child before its exec. PID 1 is safe without one.
+    """
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:
-            signal.signal(number, lambda *_: None)
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _mount_task_root() -> None:
