@@ -23,7 +23,13 @@ NEAR_MISSES = [
     ),
     ("full-spool", "solve.sh", "grep -vxFf /tmp/open", "cat", "the queue and the open upload"),
     ("git-lost-work", "solve.sh", "sed -n 1p", "tail -1", "the branch"),
-    ("make-stale-pages", "Makefile", ".DELETE_ON_ERROR:", "", "it still cannot"),
+    (
+        "make-stale-pages",
+        "Makefile",
+        "$$(shell render --uses pages/$$*.txt)",
+        "$$(wildcard $$(shell render --uses pages/$$*.txt))",
+        "a snippet that is still in use",
+    ),
     ("nginx-storefront", "shop.conf", "~ ^/api/", "/api/", "the API sees"),
     (
         "node-graceful-shutdown",
