@@ -41,12 +41,17 @@ class Debian(Source):
     async def _build(self, folder: Path) -> None:
         host.check_platform()
         _log.info("building the %s image from Debian packages (once)", self._name)
-        mmdebstrap, mksquashfs = host.require("mmdebstrap"), host.require("mksquashfs")
+        mmdebstrap = host.require("mmdebstrap")
+        host.require("mksquashfs")
         archive = folder / "root.tar"
         include = [f"--include={','.join(self._packages)}"] if self._packages else []
         options = (*_BUILD_OPTIONS, _RENAME_CERTIFICATE, *include)
         await host.run([mmdebstrap, *options, self._suite], stdout=archive)
-        options = (*_PACK_OPTIONS, "-quiet", "-mem", "256M")
-        await host.run([mksquashfs, "-", folder / DISK, *options], stdin=archive)
+        await pack(archive, folder / DISK)
         archive.unlink()
         await seal(folder, {})
+
+
+async def pack(archive: Path, disk: Path) -> None:
+    options = (*_PACK_OPTIONS, "-quiet", "-mem", "256M")
+    await host.run([host.require("mksquashfs"), "-", disk, *options], stdin=archive)

@@ -12,8 +12,13 @@ from typing import Any
 from envfarm import cache
 
 DISK = "root.squashfs"
-# LZ4, because an emulated guest pays dearly for anything stronger.
-PACK_OPTIONS = ("-comp", "lz4", "-root-mode", "755", "-root-uid", "0", "-root-gid", "0")
+PACK_OPTIONS = (
+    # An emulated guest pays dearly for anything stronger.
+    *("-comp", "lz4"),
+    *("-root-mode", "755", "-root-uid", "0", "-root-gid", "0"),
+    # Both features have races in mksquashfs, which corrupt files and leave its status at 0.
+    *("-no-duplicates", "-no-tailends"),
+)
 ARCHITECTURE = "amd64"
 
 _DIGEST = "sha256"
