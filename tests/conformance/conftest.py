@@ -1,4 +1,4 @@
-"""What every backend must do. A test that needs a capability is marked `needs`."""
+"""What every backend must do. The marks `needs` and `lacks` choose backends by capability."""
 
 import pytest
 
@@ -9,15 +9,17 @@ from support import farm_on
 
 def pytest_generate_tests(metafunc):
     names = metafunc.config.getoption("backend") or sorted(plugins.registered("backends"))
-    wanted = [
-        Capability[n] for mark in metafunc.definition.iter_markers("needs") for n in mark.args
-    ]
-    able = [name for name in names if all(c in capabilities(name) for c in wanted)]
-    metafunc.parametrize("backend", able, indirect=True, scope="session")
+    needed, lacked = marked(metafunc, "needs"), marked(metafunc, "lacks")
+    fitting = [name for name in names if needed <= capabilities(name) <= set(Capability) - lacked]
+    metafunc.parametrize("backend", fitting, indirect=True, scope="session")
+
+
+def marked(metafunc, name):
+    return {Capability[n] for mark in metafunc.definition.iter_markers(name) for n in mark.args}
 
 
 def capabilities(backend):
-    return plugins.load("backends", "backend", backend).capabilities
+    return set(plugins.load("backends", "backend", backend).capabilities)
 
 
 @pytest.fixture(scope="session")

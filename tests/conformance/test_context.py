@@ -4,7 +4,6 @@ import asyncssh
 import pytest
 
 from envfarm import FarmError
-from envfarm.farm.backends.protocol import Capability
 from envfarm.policy.oracle import OraclePolicy
 from envfarm.policy.protocol import Call
 from support import ADD_CASES, FIXED, add_task, run_episode, run_group, shell, write
@@ -64,9 +63,8 @@ async def test_the_root_folder_as_workdir_submits_nothing(farm):
     assert (episode.reward, dict(episode.submission)) == (1, {})
 
 
-async def test_a_backend_with_no_users_refuses_one_by_name(farm, backend):
-    if Capability.USERS in farm._open.backend.capabilities:
-        pytest.skip(f"{backend} has users")
+@pytest.mark.lacks("USERS")
+async def test_a_backend_with_no_users_refuses_one_by_name(farm):
     with pytest.raises(FarmError, match="no user but root, so not 'nobody'"):
         await farm.snapshot(add_task(user="nobody"))
     async with farm.restore(await farm.snapshot(add_task(user="0:0"))) as vm:

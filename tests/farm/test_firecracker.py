@@ -48,7 +48,9 @@ async def test_chosen_tests_pass_nested():
 @pytest.mark.timeout(4 * 3600)
 async def test_the_whole_conformance_suite_passes_nested():
     openssh = await nested.debian_layer(nested.OPENSSH)
-    await run_nested("-m", "vm", "tests/conformance", OWN, timeout=3 * 3600, layers=[openssh])
+    # Firecracker has every capability.
+    chosen = ("-m", "vm and not lacks", "tests/conformance", OWN)
+    await run_nested(*chosen, timeout=3 * 3600, layers=[openssh])
 
 
 @pytest.mark.vm
