@@ -49,6 +49,10 @@ class Turn(_Value):
     feedback: str | None = None
     """What the model was told in place of tool output, when it made no call."""
     sampled_tokens: int = 0
+    reasoning: str = ""
+    """What the model thought before it answered. No judge sees it."""
+    is_summary: bool = False
+    """`text` is what the model wrote for itself, to go on in a new context."""
 
 
 class Routes(_Value):

@@ -29,12 +29,20 @@ class ModelError(EnvfarmError):
     """A model that a grader asked gave no usable reply. This is never scored."""
 
 
+class HarnessError(EnvfarmError):
+    """A tool's own code failed. This is never scored."""
+
+
 class GraderError(EnvfarmError):
     """A grader could not reach a verdict. This is never scored."""
 
 
 class TrainerError(EnvfarmError):
     """A training process failed. This ends the run."""
+
+
+class BudgetSpent(EnvfarmError):
+    """The policy may spend no more. This ends the run, and is no episode's error."""
 
 
 class ErrorBudgetExceeded(EnvfarmError):

@@ -66,7 +66,28 @@ def config_defaults(model, prefix=""):
             yield prefix + name, "" if unset else str(field.default).lower()
 
 
+TABLES_ELSEWHERE = {
+    "sampling.api.": "api-policy.md",
+    "sampling.engine.": "engines.md",
+    "harness.": "tools.md",
+}
+
+
+def documented_keys(text):
+    return dict(re.findall(r"^\| `([\w.]+)` \| ?(\S*) \|", text, re.MULTILINE))
+
+
 def test_the_config_table_has_every_key_with_its_default():
     section = (ROOT / "docs/running.md").read_text().split("## Config")[1].split("\n## ")[0]
-    documented = re.findall(r"^\| `([\w.]+)` \| ?(\S*) \|", section, re.MULTILINE)
-    assert dict(documented) == dict(config_defaults(RunConfig))
+    keys = dict(config_defaults(RunConfig))
+    here = {key: keys[key] for key in keys if not key.startswith(tuple(TABLES_ELSEWHERE))}
+    assert documented_keys(section) == here
+
+
+@pytest.mark.parametrize(("table", "page"), TABLES_ELSEWHERE.items())
+def test_a_table_with_a_page_of_its_own_has_every_key_there(table, page):
+    def within(keys):
+        return {key: default for key, default in keys.items() if key.startswith(table)}
+
+    documented = documented_keys((ROOT / "docs" / page).read_text())
+    assert within(documented) == within(dict(config_defaults(RunConfig)))

@@ -15,6 +15,7 @@ from envfarm.grading.attempt import Attempt
 from envfarm.grading.panel import RETRY_PAUSE_SECONDS, Panel, Scorecard
 from envfarm.grading.reward import length_penalty
 from envfarm.grading.score_cache import ScoreCache
+from envfarm.harness.setup import Harness
 from envfarm.policy.models import Models
 from envfarm.policy.protocol import Policy
 from envfarm.task import Task
@@ -34,6 +35,7 @@ class GroupRunner:
         self._policy = policy
         self._config = config
         self._models = models
+        self._harness = Harness(config.harness, models)
         self._in_flight = asyncio.Semaphore(config.concurrency)
         self._scores = ScoreCache()
 
@@ -66,7 +68,7 @@ class GroupRunner:
         for retry in range(config.errors.retries + 1):
             await asyncio.sleep(retry * RETRY_PAUSE_SECONDS)
             rollout = await roll_out(
-                self._farm, self._policy, config.limits, task, episode_id, seed
+                self._farm, self._policy, config.limits, task, episode_id, seed, self._harness
             )
             if rollout.episode.status is not Status.ERROR:
                 break

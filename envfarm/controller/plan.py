@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from envfarm import plugins
 from envfarm.config import FarmConfig, RunConfig
@@ -13,6 +12,7 @@ from envfarm.farm.backends.choice import can_fork
 from envfarm.farm.farm import Farm
 from envfarm.farm.images import check_image
 from envfarm.grading.loading import check_graders, graders_of
+from envfarm.harness.setup import Harness
 from envfarm.inputs import naming
 from envfarm.policy.loading import load_policy
 from envfarm.policy.models import Models
@@ -50,9 +50,13 @@ def begin_plan(config: RunConfig, needs_models: bool = True) -> tuple[Plan, Inta
                 " and leave out --steps and [train]"
             )
     models = Models(config.models)
-    intake = Intake(
-        config, partial(check_task, config.farm, models if needs_models else None, policy)
-    )
+    harness = Harness(config.harness, models)
+
+    def check(task: Task) -> None:
+        check_task(config.farm, models if needs_models else None, policy, task)
+        harness.check(task)
+
+    intake = Intake(config, check)
     tasks, heldout = together(intake.parts), together(intake.heldout)
     if policy:
         return Plan(config, farm, models, tasks, heldout, policy), intake

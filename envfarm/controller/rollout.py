@@ -6,14 +6,17 @@ from typing import Any, NamedTuple
 
 from envfarm.config import Limits
 from envfarm.episode import Episode, Status, Stop
-from envfarm.errors import FarmError, GuestError, PolicyError
+from envfarm.errors import FarmError, GuestError, HarnessError, ModelError, PolicyError
 from envfarm.farm.carry import carry_of, fork_live, save_disk
 from envfarm.farm.farm import Farm
 from envfarm.farm.originals import starts_as_given, with_originals
 from envfarm.farm.snapshot import Snapshot
 from envfarm.farm.trees import collect_changes, watch_workspace
-from envfarm.harness.loop import AgentLoop, blaming_the_engine, opening_prompt
-from envfarm.policy.protocol import Policy
+from envfarm.farm.vm import VM
+from envfarm.harness.loop import AgentLoop, blaming_the_engine
+from envfarm.harness.setup import Harness
+from envfarm.harness.summary import SUMMARY_REQUEST
+from envfarm.policy.protocol import Policy, Prompt
 from envfarm.task import Task
 
 
@@ -25,8 +28,15 @@ class Rollout(NamedTuple):
 
 
 async def roll_out(
-    farm: Farm, policy: Policy, limits: Limits, task: Task, episode_id: str, seed: int
+    farm: Farm,
+    policy: Policy,
+    limits: Limits,
+    task: Task,
+    episode_id: str,
+    seed: int,
+    harness: Harness | None = None,
 ) -> Rollout:
+    harness = harness or Harness()
     snapshot: Snapshot | None = None
     carried: Snapshot | None = None
     loop: AgentLoop | None = None
@@ -37,9 +47,7 @@ async def roll_out(
         async with farm.restore(snapshot := await farm.snapshot(task)) as vm:
             files_found = await watch_workspace(vm)
             ready = time.monotonic()
-            prompt = opening_prompt(task, limits, seed, vm.workspace)
-            with blaming_the_engine():
-                loop = AgentLoop(policy.converse(prompt), vm, limits)
+            loop = _new_loop(policy, harness, limits, task, vm, seed)
             await loop.run()
             outcome, carried = await _outcome(loop, task)
         # Only now that the first VM is gone, so that the two cannot deadlock.
@@ -47,7 +55,7 @@ async def roll_out(
             async with farm.restore(replace(snapshot, egress=())) as clean:
                 outcome["submission"] = await with_originals(clean, task.workspace, submission)
     # Faults that the policy caused are dealt with inside, so these are from VMs it had not touched.
-    except (FarmError, PolicyError, GuestError, OSError) as error:
+    except (FarmError, PolicyError, ModelError, HarnessError, GuestError, OSError) as error:
         outcome = {"status": Status.ERROR, "error": str(error)}
     model = loop.model_seconds if loop else 0.0
     seconds = {
@@ -63,6 +71,25 @@ async def roll_out(
         **outcome,
     )
     return Rollout(episode, snapshot, carried)
+
+
+def _new_loop(
+    policy: Policy, harness: Harness, limits: Limits, task: Task, vm: VM, seed: int
+) -> AgentLoop:
+    toolbox = harness.toolbox(task)
+    request = harness.config.summary_prompt or SUMMARY_REQUEST
+    prompt = Prompt(
+        task=task,
+        system=harness.system_prompt(task, vm.workspace),
+        tools=toolbox.schemas,
+        max_tokens=limits.tokens,
+        seed=seed,
+        workspace=vm.workspace,
+        summary_request=request if limits.summaries else None,
+        summary_tokens=limits.summary_tokens,
+    )
+    with blaming_the_engine():
+        return AgentLoop(policy.converse(prompt), vm, limits, toolbox, task.instruction)
 
 
 async def _outcome(loop: AgentLoop, task: Task) -> tuple[dict[str, Any], Snapshot | None]:

@@ -121,6 +121,8 @@ class _Run:
             self._stack.push_async_callback(part.close)
         with self._progress.stage("loading the policy"):
             await concurrently(part.open() for part in parts)
+        if learner:
+            await learner.start()
         return policy, learner
 
     def _make_learner(self, policy: Policy) -> Learner | None:

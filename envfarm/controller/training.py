@@ -35,6 +35,9 @@ class Learner:
     policy: TrainablePolicy
     store: Path
 
+    async def start(self) -> None:
+        """Once both are open, and before any rollout."""
+
 
 async def train(
     config: RunConfig, parts: Sequence[tuple[Shelf, int]], learner: Learner, dispatcher: Dispatcher

@@ -2,31 +2,24 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import Any, ParamSpec
 
 from envfarm.config import Limits
 from envfarm.episode import Stop, ToolCall, Turn
-from envfarm.errors import GuestError, PolicyError
+from envfarm.errors import BudgetSpent, GuestError, PolicyError
 from envfarm.farm.vm import VM
-from envfarm.harness.tool import ToolContext
-from envfarm.harness.toolbox import SCHEMAS, Submit, execute, refused
+from envfarm.harness.summary import handovers
+from envfarm.harness.toolbox import Submit, Toolbox, refused
 from envfarm.plugins import describe_crash
-from envfarm.policy.protocol import Call, Conversation, Prompt, Reply
-from envfarm.task import WORKSPACE, Task
+from envfarm.policy.protocol import Call, Conversation, ModelConversation, Reply
+from envfarm.policy.window import NoRoom
 
-SYSTEM_PROMPT = (
-    "You are a software engineer at a Linux machine{network}."
-    " The project is in {workspace}. Do the task with the tools, then call submit."
-)
+P = ParamSpec("P")
+
 NO_CALL = "You made no tool call. Call a tool to go on, or call submit if the task is done."
-
-
-def opening_prompt(task: Task, limits: Limits, seed: int, workspace: str = WORKSPACE) -> Prompt:
-    network = "" if task.network.rollout else " with no network"
-    system = SYSTEM_PROMPT.format(network=network, workspace=workspace)
-    return Prompt(task, system, SCHEMAS, limits.tokens, seed, workspace)
 
 
 @contextmanager
@@ -34,7 +27,7 @@ def blaming_the_engine() -> Iterator[None]:
     """Whatever a policy's code raises becomes a `PolicyError`, and so an `error` episode."""
     try:
         yield
-    except PolicyError:
+    except (PolicyError, BudgetSpent):
         raise
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         if (task := asyncio.current_task()) and task.cancelling():
@@ -49,31 +42,64 @@ class AgentLoop:
     conversation: Conversation
     vm: VM
     limits: Limits
+    toolbox: Toolbox = field(default_factory=Toolbox)
+    instruction: str = ""
+    """With which each context after a summary opens."""
     turns: list[Turn] = field(default_factory=list)
     stop: Stop | None = None
+    summaries: int = 0
     model_seconds: float = 0.0
 
     async def run(self) -> None:
         self._deadline = self.vm.link.busy_seconds + self.limits.seconds
-        results: list[str] = []
-        while self.stop is None:
-            reply = await self._ask(results)
-            calls = [await self._execute(call) for call in reply.calls]
-            self.stop = self.stop or self._limit_reached(reply)
-            feedback = None if calls or self.stop else NO_CALL
-            tokens = reply.sampled_tokens
-            self.turns.append(
-                Turn(text=reply.text, tool_calls=calls, feedback=feedback, sampled_tokens=tokens)
-            )
-            results = [call.output for call in calls] or [NO_CALL]
+        try:
+            reply: Reply | None = await self._ask(self.conversation.reply, [])
+            while reply:
+                await self._act(reply)
+                reply = None if self.stop else await self._next_reply(reply)
+            self.stop = self.stop or Stop.TOKEN_LIMIT
+        finally:
+            if isinstance(self.conversation, ModelConversation):
+                self.conversation.close()
 
-    async def _ask(self, results: list[str]) -> Reply:
+    async def _act(self, reply: Reply) -> None:
+        calls = [await self._execute(call) for call in reply.calls]
+        self.stop = self.stop or self._limit_reached(reply)
+        feedback = None if calls or self.stop else NO_CALL
+        self.turns.append(_turn(reply, tool_calls=calls, feedback=feedback))
+
+    async def _next_reply(self, last: Reply) -> Reply | None:
+        """None if the context is full, and no other can follow."""
+        if not last.out_of_tokens:
+            results = [call.output for call in self.turns[-1].tool_calls] or [NO_CALL]
+            with suppress(NoRoom):
+                return await self._ask(self.conversation.reply, results)
+        if conversation := self._summariser:
+            with suppress(NoRoom):
+                return await self._go_on_from_a_summary(conversation)
+        return None
+
+    async def _go_on_from_a_summary(self, conversation: ModelConversation) -> Reply | None:
+        summary, last = await self._ask(conversation.summarise), self.turns[-1]
+        self.turns.append(_turn(summary, is_summary=True))
+        self.summaries += 1
+        for opening, shown in handovers(self.instruction, summary.text, last.tool_calls):
+            conversation.restart(opening)
+            with suppress(NoRoom):
+                reply = await self._ask(conversation.reply, [])
+                self.turns[-2] = last.model_copy(update={"tool_calls": shown, "feedback": None})
+                return reply
+        return None
+
+    async def _ask(
+        self, question: Callable[P, Awaitable[Reply]], *args: P.args, **kwargs: P.kwargs
+    ) -> Reply:
         """A slow engine is not the policy's doing, so it causes an error and never a truncation."""
         started = time.monotonic()
         try:
             async with asyncio.timeout(self.limits.reply_seconds):
                 with blaming_the_engine():
-                    return await self.conversation.reply(results)
+                    return await question(*args, **kwargs)
         except TimeoutError:
             raise PolicyError(f"no reply within {self.limits.reply_seconds:g} s") from None
         finally:
@@ -84,7 +110,7 @@ class AgentLoop:
             return refused(call, "not run, because the episode has ended.")
         vm = self.vm.as_root() if call.as_root else self.vm
         try:
-            result = await execute(call, ToolContext(vm, self._seconds_left))
+            result = await self.toolbox.execute(call, vm, self._seconds_left)
         except GuestError as error:
             self.stop = Stop.GUEST_LOST
             return refused(call, f"{error}.")
@@ -98,7 +124,19 @@ class AgentLoop:
     def _seconds_left(self) -> float:
         return self._deadline - self.vm.link.busy_seconds
 
+    @property
+    def _summariser(self) -> ModelConversation | None:
+        conversation, may = self.conversation, self.summaries < self.limits.summaries
+        return conversation if may and isinstance(conversation, ModelConversation) else None
+
     def _limit_reached(self, reply: Reply) -> Stop | None:
-        if reply.out_of_tokens:
+        if reply.out_of_tokens and not self._summariser:
             return Stop.TOKEN_LIMIT
-        return Stop.TURN_LIMIT if len(self.turns) + 1 >= self.limits.turns else None
+        taken = len(self.turns) - self.summaries + 1
+        return Stop.TURN_LIMIT if taken >= self.limits.turns else None
+
+
+def _turn(reply: Reply, **fields: Any) -> Turn:
+    return Turn(
+        text=reply.text, reasoning=reply.reasoning, sampled_tokens=reply.sampled_tokens, **fields
+    )

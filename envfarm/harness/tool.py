@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 
 from envfarm.farm.vm import VM
 from envfarm.inputs import Strict
+from envfarm.policy.chat import ChatModel
+from envfarm.policy.models import Models
 
 MAX_OUTPUT_CHARS = 16_000
 
@@ -18,6 +20,11 @@ class ToolError(Exception):
 class ToolContext:
     vm: VM
     seconds_left: float
+    models: Models | None = None
+
+    def model(self, name: str) -> ChatModel | None:
+        """The model of this name in the run's config, if it has one."""
+        return self.models.get(name) if self.models and name in self.models else None
 
 
 class Tool(Strict):

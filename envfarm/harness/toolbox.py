@@ -3,11 +3,13 @@
 from pydantic import Field, ValidationError
 
 from envfarm.episode import ToolCall
+from envfarm.farm.vm import VM
 from envfarm.harness.file_tools import EditFile, ReadFile, WriteFile
 from envfarm.harness.search_tools import Glob, Grep, ListDir
 from envfarm.harness.shell_tool import Shell
 from envfarm.harness.tool import Tool, ToolContext, ToolError
 from envfarm.inputs import explain, suggest
+from envfarm.policy.models import Models
 from envfarm.policy.protocol import Call
 
 
@@ -24,6 +26,17 @@ class Submit(Tool):
 _ALL: list[type[Tool]] = [ReadFile, WriteFile, EditFile, ListDir, Glob, Grep, Shell, Submit]
 TOOLS = {tool.name: tool for tool in _ALL}
 SCHEMAS = [tool.function_schema() for tool in _ALL]
+
+
+class Toolbox:
+    """One episode's tools."""
+
+    def __init__(self, models: Models | None = None) -> None:
+        self.schemas = SCHEMAS
+        self._models = models
+
+    async def execute(self, call: Call, vm: VM, seconds_left: float) -> ToolCall:
+        return await execute(call, ToolContext(vm, seconds_left, self._models))
 
 
 async def execute(call: Call, context: ToolContext) -> ToolCall:

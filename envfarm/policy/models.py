@@ -36,6 +36,9 @@ class Models:
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._providers
+
     def get(self, name: str) -> ChatModel:
         if name not in self._providers:
             raise InputError(

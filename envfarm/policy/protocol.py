@@ -18,9 +18,12 @@ class Prompt:
     tools: Sequence[dict[str, Any]]
     """Function schemas in the OpenAI shape, which chat templates take too."""
     max_tokens: int
-    """The most that the episode's context may hold, tool output included."""
+    """The most that one context may hold, tool output included."""
     seed: int
     workspace: str = WORKSPACE
+    summary_request: str | None = None
+    """What `summarise` asks. With one, each context keeps room for it and its answer."""
+    summary_tokens: int = 1024
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,12 @@ class Reply:
     calls: Sequence[Call] = ()
     sampled_tokens: int = 0
     out_of_tokens: bool = False
-    """The context is full, so the episode ends after these calls."""
+    """The context is full, so no turn can follow these calls in it."""
+    reasoning: str = ""
 
 
 class Conversation(Protocol):
-    """One episode's history, which only grows."""
+    """One episode's history."""
 
     async def reply(self, results: Sequence[str]) -> Reply:
         """Takes the next turn. Raises `PolicyError` if the engine fails.
@@ -54,6 +58,23 @@ class Conversation(Protocol):
 
     def segments(self) -> list[Segment]:
         """The exact tokens so far. Empty if the policy has none."""
+
+
+@runtime_checkable
+class ModelConversation(Conversation, Protocol):
+    """A conversation with a context that can fill. Its `reply` may raise `NoRoom`."""
+
+    async def summarise(self) -> Reply:
+        """Answers the prompt's `summary_request`, without seeing the last turn's results.
+
+        The reply has no calls. Raises `NoRoom` if the request does not fit after all.
+        """
+
+    def restart(self, instruction: str) -> None:
+        """The next `reply`, with no results, opens a new context with this request."""
+
+    def close(self) -> None:
+        """Frees what is kept for the next turn. `segments` still works."""
 
 
 class Policy(Protocol):

@@ -10,6 +10,7 @@ import torch
 
 from envfarm.config import Sampling
 from envfarm.errors import InputError, PolicyError
+from envfarm.policy.window import NoRoom
 from envfarm_trainer import engine, preflight, weights
 from envfarm_trainer.completion import Completion
 from envfarm_trainer.policy import HfPolicy
@@ -160,8 +161,8 @@ async def test_a_huge_or_broken_tool_output_never_fails_the_engine(open_policy):
     await conversation.reply([])
     assert not (await conversation.reply(["\udcff\0"])).out_of_tokens
     before = conversation.segments()
-    reply = await conversation.reply(["z" * CONTEXT])
-    assert (reply.out_of_tokens, reply.sampled_tokens) == (True, 0)
+    with pytest.raises(NoRoom):
+        await conversation.reply(["z" * CONTEXT])
     assert conversation.segments() == before
 
 

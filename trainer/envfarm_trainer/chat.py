@@ -10,7 +10,9 @@ from typing import Any, cast
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from envfarm.config import Sampling
 from envfarm.errors import InputError
+from envfarm.policy.protocol import Reply
 from envfarm_trainer import toolcalls
 from envfarm_trainer.preflight import first_line
 
@@ -26,7 +28,9 @@ _STAND_IN: list[Message] = [
 class ChatFormat:
     """Not safe to share between threads, as a tokenizer keeps its options as state."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, model: str) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, model: str, sampling: Sampling | None = None
+    ) -> None:
         if not tokenizer.chat_template:
             raise InputError(f"model {model} has no chat template; use an instruction-tuned model")
         self._tokenizer = tokenizer
@@ -36,6 +40,21 @@ class ChatFormat:
         except (TemplateError, ValueError) as error:
             cause = first_line(error)
             raise InputError(f"model {model}: its chat template is unusable: {cause}") from None
+
+    @property
+    def stops(self) -> frozenset[int]:
+        """The tokens that end a turn."""
+        return frozenset({self.end_of_turn})
+
+    def continuation(self, last: int, role: str, contents: Sequence[str]) -> list[int]:
+        """What follows a turn whose last token was `last`, up to the next sampled token."""
+        ids = self.follow_up([{"role": role, "content": content} for content in contents])
+        return ids if last == self.end_of_turn else [self.end_of_turn, *ids]
+
+    def read(self, ids: list[int], with_calls: bool = True) -> Reply:
+        """A turn's text, reasoning and calls, from its ids without the stop token."""
+        text = self.decode(ids)
+        return Reply(*toolcalls.parse(text)) if with_calls else Reply(text.strip())
 
     def opening(
         self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] = ()

@@ -1,5 +1,6 @@
 """One turn's request to the sampler, and what has been sampled for it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from random import Random
 
@@ -11,6 +12,8 @@ class Completion:
     random: Random
     routed: int = 0
     """How many leading tokens have their routes recorded already."""
+    rollout: Hashable = None
+    """The same for all turns of a rollout, until it is released."""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)

@@ -1,84 +1,134 @@
-"""One rollout's tokens. They only grow, and a turn is added whole or not at all."""
+"""One rollout's tokens. A context only grows, and a turn is added to it whole or not at all."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from random import Random
 
 from envfarm.episode import Routes, Segment
-from envfarm.errors import PolicyError
 from envfarm.policy.protocol import Prompt, Reply
-from envfarm_trainer import toolcalls
+from envfarm.policy.window import Window
 from envfarm_trainer.completion import Completion
-from envfarm_trainer.sampler import Sampler
+from envfarm_trainer.source import TokenSource
+
+# A turn that was cut off is closed before the request, which may take a token or two more.
+_CLOSING_TOKENS = 2
 
 
-class HfConversation:
-    def __init__(self, sampler: Sampler, prompt: Prompt) -> None:
-        self._sampler = sampler
-        self._chat = sampler.engine.chat
+@dataclass
+class _Context:
+    instruction: str
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    routes: bytearray = field(default_factory=bytearray)
+    called_tools: bool = False
+
+    def add(self, heard: list[int], turn: Completion) -> None:
+        self.token_ids += heard + turn.token_ids
+        self.logprobs += [0.0] * len(heard) + turn.logprobs
+        self.versions += [-1] * len(heard) + turn.versions
+        self.routes += turn.routes
+
+    def segment(self, temperature: float, layers: int) -> Segment:
+        routes = None
+        if layers:
+            top_k = len(self.routes) // (2 * layers * (len(self.token_ids) - 1))
+            routes = Routes(layers=layers, top_k=top_k, data=bytes(self.routes))
+        return Segment(
+            token_ids=self.token_ids,
+            loss_mask=[version >= 0 for version in self.versions],
+            logprobs=self.logprobs,
+            versions=self.versions,
+            temperature=temperature,
+            routes=routes,
+        )
+
+
+class TokenConversation:
+    def __init__(self, source: TokenSource, prompt: Prompt) -> None:
+        self._source = source
         self._prompt = prompt
-        self._max_tokens = sampler.engine.context_tokens(at_most=prompt.max_tokens)
         self._random = Random(prompt.seed)
-        self._called_tools = False
-        self._token_ids: list[int] = []
-        self._logprobs: list[float] = []
-        self._versions: list[int] = []
-        self._routes = bytearray()
+        self._key = object()
+        self._window: Window | None = None
+        self._ended: list[Segment] = []
+        self._context = _Context(prompt.task.instruction)
 
     async def reply(self, results: Sequence[str]) -> Reply:
-        heard = await self._sampler.call(self._encode, results)
-        room = self._max_tokens - len(self._token_ids) - len(heard)
-        if room <= 0 and not self._token_ids:
-            # The model has done nothing yet, so this must not be scored.
-            limit = f"limits.tokens or the model's context ({self._max_tokens})"
-            raise PolicyError(f"the prompt of {len(heard)} tokens leaves no room under {limit}")
-        if room <= 0:
-            return Reply(out_of_tokens=True)
-        turn = Completion(
-            context=self._token_ids + heard,
-            max_tokens=min(room, self._sampler.sampling.turn_tokens),
-            random=self._random,
-            routed=max(len(self._token_ids) - 1, 0),
-        )
-        await self._sampler.complete(turn)
-        said = turn.token_ids[:-1] if turn.stopped else turn.token_ids
-        text, calls = toolcalls.parse(await self._sampler.call(self._chat.decode, said))
-        self._called_tools = bool(calls)
-        self._token_ids += heard + turn.token_ids
-        self._logprobs += [0.0] * len(heard) + turn.logprobs
-        self._versions += [-1] * len(heard) + turn.versions
-        self._routes += turn.routes
-        return Reply(text, calls, len(turn.token_ids), out_of_tokens=len(turn.token_ids) == room)
+        context, window = self._context, await self._measured_window()
+        role = "tool" if context.called_tools else "user"
+        heard = await self._source.call(self._encode, role, results)
+        room = window.turn_room(len(context.token_ids) + len(heard))
+        reply = await self._take_turn(heard, room, with_calls=True)
+        return replace(reply, out_of_tokens=window.is_full(len(context.token_ids)))
+
+    async def summarise(self) -> Reply:
+        assert self._prompt.summary_request
+        window = await self._measured_window()
+        heard = await self._source.call(self._encode, "user", [self._prompt.summary_request])
+        room = window.summary_room(len(self._context.token_ids) + len(heard))
+        return await self._take_turn(heard, room, with_calls=False)
+
+    def restart(self, instruction: str) -> None:
+        self._ended += self._open_segment()
+        self._context = _Context(instruction)
+
+    def close(self) -> None:
+        self._source.release(self._key)
 
     def segments(self) -> list[Segment]:
-        if not self._token_ids:
+        return self._ended + self._open_segment()
+
+    def _open_segment(self) -> list[Segment]:
+        source, context = self._source, self._context
+        if not context.token_ids:
             return []
-        segment = Segment(
-            token_ids=self._token_ids,
-            loss_mask=[version >= 0 for version in self._versions],
-            logprobs=self._logprobs,
-            versions=self._versions,
-            temperature=self._sampler.sampling.temperature,
-            routes=self._packed_routes(),
+        return [context.segment(source.sampling.temperature, source.routed_layers)]
+
+    async def _take_turn(self, heard: list[int], room: int, with_calls: bool) -> Reply:
+        source, context = self._source, self._context
+        turn = Completion(
+            context=context.token_ids + heard,
+            max_tokens=room,
+            random=self._random,
+            routed=max(len(context.token_ids) - 1, 0),
+            rollout=self._key,
         )
-        return [segment]
+        await source.complete(turn)
+        said = turn.token_ids[:-1] if turn.stopped else turn.token_ids
+        reply = await source.call(source.chat.read, said, with_calls)
+        context.add(heard, turn)
+        context.called_tools = bool(reply.calls)
+        return replace(reply, sampled_tokens=len(turn.token_ids))
 
-    def _encode(self, results: Sequence[str]) -> list[int]:
-        if not self._token_ids:
-            system = [_message("system", self._prompt.system)] if self._prompt.system else []
-            request = _message("user", self._prompt.task.instruction)
-            return self._chat.opening([*system, request], self._prompt.tools)
-        role = "tool" if self._called_tools else "user"
-        ids = self._chat.follow_up([_message(role, result) for result in results])
-        closed = self._token_ids[-1] == self._chat.end_of_turn
-        return ids if closed else [self._chat.end_of_turn, *ids]
+    async def _measured_window(self) -> Window:
+        if self._window is None:
+            source, prompt = self._source, self._prompt
+            window = Window(source.context_tokens(prompt.max_tokens), source.sampling.turn_tokens)
+            if request := prompt.summary_request:
+                asked = await source.call(self._follow, source.chat.end_of_turn, "user", [request])
+                window = replace(
+                    window,
+                    summary_tokens=prompt.summary_tokens,
+                    request_tokens=len(asked) + _CLOSING_TOKENS,
+                )
+            self._window = window
+        return self._window
 
-    def _packed_routes(self) -> Routes | None:
-        if not (layers := self._sampler.engine.routed_layers):
-            return None
-        top_k = len(self._routes) // (2 * layers * (len(self._token_ids) - 1))
-        return Routes(layers=layers, top_k=top_k, data=bytes(self._routes))
+    def _encode(self, role: str, results: Sequence[str]) -> list[int]:
+        context, prompt = self._context, self._prompt
+        if context.token_ids:
+            return self._follow(context.token_ids[-1], role, results)
+        said = {"system": prompt.system, "user": context.instruction}
+        messages = [
+            {"role": who, "content": _encodable(text)} for who, text in said.items() if text
+        ]
+        return self._source.chat.opening(messages, prompt.tools)
+
+    def _follow(self, last: int, role: str, contents: Sequence[str]) -> list[int]:
+        return self._source.chat.continuation(last, role, [*map(_encodable, contents)])
 
 
-def _message(role: str, content: str) -> dict[str, str]:
+def _encodable(text: str) -> str:
     # A tokenizer raises on a lone surrogate, and an engine failure would let a rollout go unscored.
-    return {"role": role, "content": content.encode(errors="replace").decode()}
+    return text.encode(errors="replace").decode()

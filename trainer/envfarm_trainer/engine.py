@@ -25,14 +25,14 @@ class Engine:
     def __init__(self, name: str, sampling: Sampling) -> None:
         device = models.prepare(sampling.device, sampling.threads)
         self._tokenizer = models.load_tokenizer(name)
-        self.chat = ChatFormat(self._tokenizer, name)
+        self.chat = ChatFormat(self._tokenizer, name, sampling)
         self._model = models.load_model(
             name, device, "auto" if device.type == "cuda" else torch.float32
         )
         self._routers = Routers(self._model)
         self._temperature = sampling.temperature
         ends = self._model.generation_config.eos_token_id
-        self._stops = {self.chat.end_of_turn, *(ends if isinstance(ends, list) else [ends])}
+        self._stops = {*self.chat.stops, *(ends if isinstance(ends, list) else [ends])}
         self._batch: _Batch | None = None
         self._version = 0
         self.routed_layers = len(self._routers)

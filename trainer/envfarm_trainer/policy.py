@@ -8,7 +8,7 @@ from envfarm.errors import PolicyError
 from envfarm.policy.protocol import Conversation, Prompt
 from envfarm.task import Task
 from envfarm_trainer import preflight
-from envfarm_trainer.conversation import HfConversation
+from envfarm_trainer.conversation import TokenConversation
 from envfarm_trainer.sampler import Sampler
 from envfarm_trainer.thread import LAYER_SECONDS, WorkerThread
 
@@ -45,7 +45,7 @@ class HfPolicy:
             await thread.close(LAYER_SECONDS if sampler else 0)
 
     def converse(self, prompt: Prompt) -> Conversation:
-        return HfConversation(self._opened(), prompt)
+        return TokenConversation(self._opened(), prompt)
 
     async def load_weights(self, store: Path, version: int) -> None:
         sampler = self._opened()

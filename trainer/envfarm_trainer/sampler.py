@@ -5,7 +5,7 @@ so a cancellation or a weight swap takes effect between two tokens.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from itertools import islice
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
@@ -29,10 +29,18 @@ class Sampler:
     def __init__(self, engine: "Engine", thread: WorkerThread, sampling: Sampling) -> None:
         self.engine = engine
         self.sampling = sampling
+        self.chat = engine.chat
+        self.routed_layers = engine.routed_layers
         self._thread = thread
         self._waiting: dict[Completion, asyncio.Future[None]] = {}
         self._arrived = asyncio.Event()
         self._serving = asyncio.create_task(self._serve())
+
+    def context_tokens(self, at_most: int) -> int:
+        return self.engine.context_tokens(at_most)
+
+    def release(self, rollout: Hashable) -> None:
+        """Nothing is kept between turns."""
 
     async def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Runs something that uses the engine or its tokenizer, in their thread."""

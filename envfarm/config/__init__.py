@@ -1,19 +1,18 @@
 """The run config: every key, its default and its bounds."""
 
-import re
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
-from envfarm.inputs import Strict, matching
+from envfarm.config.api import ApiConfig
+from envfarm.config.api import ModelConfig as ModelConfig
+from envfarm.config.base import Cost, Count, Device, Name, Positive, Table
+from envfarm.config.engine import EngineConfig
+from envfarm.config.harness import HarnessConfig
+from envfarm.inputs import matching
 
 MAX_GROUP_SIZE = 128
 
-Count = Annotated[int, Field(ge=1, le=10**9)]
-Name = Annotated[str, Field(min_length=1)]
-Positive = Annotated[float, Field(gt=0)]
-Cost = Annotated[float, Field(ge=0, le=1)]
-Device = Annotated[str, matching(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", "auto, cpu, cuda or cuda:N")]
 VmMemory = Annotated[int, Field(ge=256, le=1 << 18, strict=True)]
 VmDisk = Annotated[int, Field(ge=64, le=1 << 20, strict=True)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -25,12 +24,7 @@ TagFilter = Annotated[
 ]
 
 
-class _Table(Strict):
-    # TOML has types, so `turns = true` or `steps = "3"` is a mistake and not a spelling.
-    model_config = ConfigDict(strict=True)
-
-
-class FarmConfig(_Table):
+class FarmConfig(Table):
     backend: str = "auto"
     memory_mib: Annotated[Count, Field(ge=160)] | None = None
     cpu_slots: Count | None = None
@@ -39,70 +33,35 @@ class FarmConfig(_Table):
     vm_disk_mib: VmDisk = 2048
 
 
-class Limits(_Table):
+class Limits(Table):
     turns: Count = 50
     tokens: Count = 32768
+    summaries: int = Field(default=16, ge=0, le=10**9)
+    summary_tokens: Count = 1024
     seconds: Positive = 1800.0
     reply_seconds: Positive = 3600.0
 
 
-class Errors(_Table):
+class Errors(Table):
     retries: int = Field(default=2, ge=0, le=20)
     budget: float = Field(default=0.1, ge=0, le=1)
 
 
-class Sampling(_Table):
+class Sampling(Table):
     temperature: float = Field(default=1.0, ge=0.01, le=10)
     turn_tokens: Count = 1024
     batch_size: Count = 32
+    cache_mib: Count | None = None
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    tool_format: Literal["auto", "hermes", "granite", "llama", "plain"] = "auto"
+    template: dict[str, JsonValue] = Field(default_factory=dict)
     device: Device = "auto"
     threads: Count | None = None
+    api: ApiConfig = ApiConfig()
+    engine: EngineConfig = EngineConfig()
 
 
-class ModelConfig(_Table):
-    """A model that graders ask by name, such as `judge`.
-
-    A config is copied into `run.json`, so it holds no secret, and its faults quote no value.
-    """
-
-    spec: Name
-    concurrency: int = Field(default=8, ge=1, le=10_000)
-    max_tokens: Count | None = None
-    base_url: Name | None = None
-    api_key_env: Name | None = None
-    timeout: float = Field(default=300.0, gt=0, le=86400)
-    retries: int = Field(default=4, ge=0, le=100)
-    send_schema: bool = True
-    extra_body: dict[str, JsonValue] = Field(default_factory=dict)
-    device: Device = "auto"
-    threads: Count | None = None
-
-    @field_validator("base_url")
-    @classmethod
-    def _has_no_credentials(cls, url: str | None) -> str | None:
-        if url and re.search("[@?#]", url):
-            raise ValueError(
-                "is stored with the run, so it cannot have credentials or a query;"
-                " use api_key_env, or put the URL in OPENAI_BASE_URL"
-            )
-        return url
-
-    @field_validator("api_key_env")
-    @classmethod
-    def _is_not_the_key(cls, name: str | None) -> str | None:
-        if name and not re.fullmatch("[A-Z_][A-Z0-9_]*", name):
-            raise ValueError("should be the name of a variable, in capitals, and not the key")
-        return name
-
-    @field_validator("extra_body")
-    @classmethod
-    def _keeps_the_protocol(cls, body: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        if taken := sorted(body.keys() & {"model", "messages", "stream", "n"}):
-            raise ValueError(f"cannot set '{taken[0]}'")
-        return body
-
-
-class LengthPenalty(_Table):
+class LengthPenalty(Table):
     """What each token, call and turn costs at first. `k` and `q` say how fast that cost falls."""
 
     per_token: Cost = 1e-5
@@ -112,11 +71,11 @@ class LengthPenalty(_Table):
     q: float = Field(default=1.0, ge=0, le=100)
 
 
-class CurriculumConfig(_Table):
+class CurriculumConfig(Table):
     floor: float = Field(default=0.1, ge=0.01, le=1)
 
 
-class Train(_Table):
+class Train(Table):
     trainer: str = "grpo"
     steps: Count = 100
     groups_per_step: Count = 4
@@ -133,13 +92,13 @@ class Train(_Table):
     threads: Count | None = None
 
 
-class MixPart(_Table):
+class MixPart(Table):
     tasks: Name
     weight: float = Field(default=1.0, gt=0, le=1e6)
     tags: TagFilter = Field(default_factory=list)
 
 
-class Heldout(_Table):
+class Heldout(Table):
     tasks: Name | None = None
     share: Annotated[float, Field(gt=0, lt=1)] | None = None
     by: Tag | None = None
@@ -156,7 +115,7 @@ class Heldout(_Table):
         return self
 
 
-class NewModel(_Table):
+class NewModel(Table):
     """The shape of a Qwen3-MoE that mid-training starts from scratch, with its own tokenizer."""
 
     vocab_size: int = Field(default=512, ge=300, le=1 << 18)
@@ -177,7 +136,7 @@ class NewModel(_Table):
         return self
 
 
-class Midtrain(_Table):
+class Midtrain(Table):
     data: list[Name] = Field(min_length=1)
     model: Name | None = None
     new_model: NewModel = NewModel()
@@ -190,7 +149,7 @@ class Midtrain(_Table):
     threads: Count | None = None
 
 
-class RunConfig(_Table):
+class RunConfig(Table):
     format: Literal[1] = 1
     tasks: Name | None = None
     mix: list[MixPart] = Field(default_factory=list, max_length=256)
@@ -202,6 +161,7 @@ class RunConfig(_Table):
     seed: Seed = 0
     farm: FarmConfig = FarmConfig()
     limits: Limits = Limits()
+    harness: HarnessConfig = HarnessConfig()
     errors: Errors = Errors()
     sampling: Sampling = Sampling()
     models: dict[str, ModelConfig] = Field(default_factory=dict)
@@ -228,7 +188,7 @@ class RunConfig(_Table):
         return self
 
 
-class MidtrainFile(_Table):
+class MidtrainFile(Table):
     """What `envfarm midtrain` reads of a config. It passes over a run's other keys."""
 
     model_config = ConfigDict(extra="ignore")
