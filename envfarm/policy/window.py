@@ -1,6 +1,6 @@
 """How a context is shared between turns and the summary that may end it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from envfarm.errors import PolicyError
 
@@ -18,16 +18,17 @@ class Window:
     request_tokens: int = 0
     """What asking for the summary takes."""
 
+    def for_opening(self, tokens: int) -> "Window":
+        """Keeps nothing back if a context that opens so could not hold a summary as well."""
+        has_use = self._free(tokens + self._longest_summary) >= self._shortest_turn
+        return self if has_use else replace(self, summary_tokens=0)
+
     def turn_room(self, used: int) -> int:
         """The most that a turn may sample after `used` tokens."""
-        room = self._free(used)
-        # With a summary to turn to, a turn is not begun only to be cut off.
-        least = min(self.turn_tokens, max(self.tokens // 8, 1)) if self.summary_tokens else 1
-        if room < least:
-            kept = f", of which {self._reserve} are kept for a summary" if self._reserve else ""
+        if (room := self._free(used)) < self._shortest_turn:
             raise NoRoom(
                 f"the prompt of {used} tokens leaves no room under limits.tokens"
-                f" or the model's context ({self.tokens}{kept})"
+                f" or the model's context ({self.tokens})"
             )
         return min(room, self.turn_tokens)
 
@@ -50,3 +51,8 @@ class Window:
     @property
     def _longest_summary(self) -> int:
         return min(self.summary_tokens, max(self.tokens // 4, 1))
+
+    @property
+    def _shortest_turn(self) -> int:
+        """With a summary to turn to, a turn is not begun only to be cut off."""
+        return min(self.turn_tokens, max(self.tokens // 8, 1)) if self.summary_tokens else 1

@@ -58,6 +58,8 @@ class TokenConversation:
         context, window = self._context, await self._measured_window()
         role = "tool" if context.called_tools else "user"
         heard = await self._source.call(self._encode, role, results)
+        if not (self._ended or context.token_ids):
+            window = self._window = window.for_opening(len(heard))
         room = window.turn_room(len(context.token_ids) + len(heard))
         reply = await self._take_turn(heard, room, with_calls=True)
         return replace(reply, out_of_tokens=window.is_full(len(context.token_ids)))
