@@ -13,6 +13,7 @@ from envfarm.errors import InputError, PolicyError
 from envfarm.policy.window import NoRoom
 from envfarm_trainer import engine, preflight, weights
 from envfarm_trainer.completion import Completion
+from envfarm_trainer.decoding import protocol
 from envfarm_trainer.policy import HfPolicy
 from envfarm_trainer.routers import Routers
 from trainer.tiny import CONTEXT, make_model, prompt, routes_of, save_model, tokenizer
@@ -50,8 +51,8 @@ async def until(condition):
 def batch_sizes(monkeypatch):
     sizes, step = [], engine.Engine.step
 
-    def counted(self, completions):
-        step(self, completions)
+    def counted(self, completions, released):
+        step(self, completions, released)
         sizes.append(len(completions))
 
     monkeypatch.setattr(engine.Engine, "step", counted)
@@ -62,7 +63,7 @@ def batch_sizes(monkeypatch):
 async def test_logprobs_and_routes_match_a_full_pass_batched_or_alone(
     open_policy, monkeypatch, batch_sizes, prefill_tokens
 ):
-    monkeypatch.setattr(engine, "_PREFILL_TOKENS", prefill_tokens)
+    monkeypatch.setattr(protocol, "PREFILL_TOKENS", prefill_tokens)
     policy, model = await open_policy(temperature=0.7, batch_size=3), make_model()
     batched = await asyncio.gather(*(rollout(policy, number) for number in range(4)))
     assert max(batch_sizes) == 3
@@ -97,9 +98,8 @@ async def test_the_mask_covers_exactly_the_sampled_ids(open_policy, monkeypatch)
     sampled, sample = [], engine.Engine._sample
 
     def spy(self, logits, completions):
-        tokens = sample(self, logits, completions)
-        sampled.append(tokens.item())
-        return tokens
+        sample(self, logits, completions)
+        sampled.append(completions[0].token_ids[-1])
 
     monkeypatch.setattr(engine.Engine, "_sample", spy)
     segment, replies = await rollout(await open_policy(), 1)

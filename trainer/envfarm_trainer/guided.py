@@ -81,14 +81,13 @@ class GuidedEngine(Engine):
     def _text(self, token: int) -> str:
         return self._vocabulary.decode_str([token])
 
-    def _sample(self, logits: Tensor, completions: Sequence[Completion]) -> Tensor:
+    def _sample(self, logits: Tensor, completions: Sequence[Completion]) -> None:
         # A model may have more outputs than its tokenizer has tokens.
         rows = logits[:, : self._vocabulary.vocab_size].float().cpu()
-        answers = cast(Sequence[Answer], completions)
-        tokens = [self._extend(answer, row) for answer, row in zip(answers, rows, strict=True)]
-        return torch.tensor(tokens, device=logits.device)[:, None]
+        for answer, row in zip(cast(Sequence[Answer], completions), rows, strict=True):
+            self._extend(answer, row)
 
-    def _extend(self, answer: Answer, logits: Tensor) -> int:
+    def _extend(self, answer: Answer, logits: Tensor) -> None:
         if not logits.isfinite().any() or logits.isnan().any():
             raise FloatingPointError("the model's logits are not finite")
         if matcher := answer.matcher:
@@ -100,7 +99,6 @@ class GuidedEngine(Engine):
         if matcher:
             matcher.consume_token(token)
         answer.stopped = matcher.is_stopped() if matcher else token in self._stops
-        return token
 
 
 def _draw(logits: Tensor, answer: Answer) -> int:

@@ -1,11 +1,12 @@
-"""Gathers the turns of concurrent rollouts into batches for the engine.
+"""Queues the turns of concurrent rollouts for the engine.
 
 All queueing happens on the event loop. The thread only ever runs one forward pass or one short job,
-so a cancellation or a weight swap takes effect between two tokens.
+so turns join and leave, and weights are swapped, between two tokens.
 """
 
 import asyncio
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
@@ -33,6 +34,8 @@ class Sampler:
         self.routed_layers = engine.routed_layers
         self._thread = thread
         self._waiting: dict[Completion, asyncio.Future[None]] = {}
+        self._rollouts: set[Hashable] = set()
+        self._released: list[Hashable] = []
         self._arrived = asyncio.Event()
         self._serving = asyncio.create_task(self._serve())
 
@@ -40,7 +43,9 @@ class Sampler:
         return self.engine.context_tokens(at_most)
 
     def release(self, rollout: Hashable) -> None:
-        """Nothing is kept between turns."""
+        if rollout in self._rollouts:
+            self._rollouts.remove(rollout)
+            self._released.append(rollout)
 
     async def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Runs something that uses the engine or its tokenizer, in their thread."""
@@ -54,6 +59,8 @@ class Sampler:
         if self._serving.done():
             raise PolicyError("the hf sampler is closed")
         finished = self._waiting[completion] = asyncio.get_running_loop().create_future()
+        if completion.rollout is not None:
+            self._rollouts.add(completion.rollout)
         self._arrived.set()
         try:
             await finished
@@ -68,21 +75,27 @@ class Sampler:
 
     async def _serve(self) -> None:
         while True:
-            if not self._waiting:
-                self._arrived.clear()
-                await self._arrived.wait()
-                await asyncio.sleep(_GATHER_SECONDS)
-            batch = list(islice(self._waiting, self.sampling.batch_size))
-            try:
-                await self._decode(batch)
-            except PolicyError as error:
-                self._settle(batch, error)
-            await self.call(self.engine.forget)
+            await self._gather()
+            while batch := list(islice(self._waiting, self.sampling.batch_size)):
+                released, self._released = self._released, []
+                try:
+                    await self.call(self.engine.step, batch, released)
+                except PolicyError as error:
+                    self._settle(batch, error)
+                self._settle([completion for completion in batch if completion.done])
 
-    async def _decode(self, batch: list[Completion]) -> None:
-        while batch := [completion for completion in batch if completion in self._waiting]:
-            await self.call(self.engine.step, batch)
-            self._settle([completion for completion in batch if completion.done])
+    async def _gather(self) -> None:
+        """Waits for a turn, and then briefly for the other rollouts that are under way."""
+        await self._until(lambda: bool(self._waiting))
+        company = min(len(self._rollouts), self.sampling.batch_size)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_GATHER_SECONDS):
+                await self._until(lambda: len(self._waiting) >= company)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._arrived.clear()
+            await self._arrived.wait()
 
     def _settle(self, completions: list[Completion], error: PolicyError | None = None) -> None:
         for completion in completions:
