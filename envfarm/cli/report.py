@@ -5,6 +5,7 @@ from statistics import fmean
 
 from envfarm.cli.text import counted, duration, printable
 from envfarm.episode import Status
+from envfarm.policy.service import Spending
 from envfarm.runs.rows import Phase
 from envfarm.runs.summary import Estimate, Results, Summary
 
@@ -21,11 +22,26 @@ def render(summary: Summary, seconds: float) -> str:
     if total := sum(summary.seconds.values()):
         shares = (f"{stage} {spent / total:.0%}" for stage, spent in summary.seconds.items())
         lines.append(f"Episode time, waits included: {', '.join(shares)}")
+    if summary.spending:
+        lines += _spending(summary.spending)
+    if summary.stop_reason is not None:
+        lines.append(f"Stopped early: {printable(summary.stop_reason)}")
+        lines.append("  Unfinished episodes are left out, so the results favour short ones.")
     if summary.reward_curve:
         lines += ["", "Mean reward by training step", *_curve(summary.reward_curve)]
     for results in summary.results:
         lines += ["", *_results(results)]
     return "\n".join([*lines, *_heldout_change(summary.results)])
+
+
+def _spending(spent: Spending) -> Iterator[str]:
+    cost = "" if spent.cost is None else f", cost {spent.cost:,.4f}"
+    yield (
+        f"Policy: {counted(spent.requests, 'request')}, {spent.prompt_tokens:,} prompt tokens"
+        f" ({spent.cached_tokens:,} cached), {spent.completion_tokens:,} completion tokens{cost}"
+    )
+    if spent.estimated:
+        yield f"  Estimated: {counted(spent.estimated, 'request')} with no count from the server."
 
 
 def _results(results: Results) -> Iterator[str]:

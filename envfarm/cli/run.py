@@ -11,13 +11,15 @@ from envfarm.cli.text import printable
 if TYPE_CHECKING:
     from envfarm.config import RunConfig
 
+_POLICY_HELP = "oracle, noop, script:FILE, openai:MODEL, hf:NAME_OR_DIR, vllm:URL or sglang:URL."
+
 
 def run(
     config: Annotated[Path | None, typer.Argument(metavar="[CONFIG.toml]")] = None,
     tasks: Annotated[str | None, typer.Option(metavar="PATH", help=TASKS_HELP)] = None,
     policy: Annotated[
         str | None,
-        typer.Option(metavar="SPEC", help="oracle, noop, script:FILE or hf:NAME_OR_DIR."),
+        typer.Option(metavar="SPEC", help=_POLICY_HELP),
     ] = None,
     group_size: Annotated[int | None, typer.Option(metavar="N", help="Rollouts per task.")] = None,
     steps: Annotated[int | None, typer.Option(metavar="N", help="Train for N steps.")] = None,
@@ -29,7 +31,11 @@ def run(
     from envfarm.config import RunConfig
     from envfarm.formats.config_file import load_config, overrides_from
     from envfarm.paths import bundled
+    from envfarm.policy.loading import refuse_untrainable
 
+    if policy and steps:
+        # Before the config is checked, which would first ask for a larger group.
+        refuse_untrainable(policy)
     flags = {
         "--tasks": ("tasks", tasks),
         "--policy": ("policy", policy),
@@ -62,7 +68,7 @@ def _run(config: "RunConfig") -> int:
             writer = RunWriter(Path(config.out) if config.out else default_path(), config)
             return run_until_signal(execute(plan, intake, writer, progress))
     finally:
-        if writer and writer.episodes:
+        if writer and (writer.episodes or writer.outcome == "stopped"):
             print(f"\n{render(summarise(writer.path), display.seconds)}")
         if writer and writer.outcome:
             print(f"\nRun {writer.outcome}: {printable(str(writer.path))}")

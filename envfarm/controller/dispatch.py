@@ -8,11 +8,11 @@ from itertools import count
 
 from envfarm.controller.concurrency import concurrently
 from envfarm.controller.decisions import ErrorBudget
-from envfarm.controller.group import GroupRequest, GroupRunner
+from envfarm.controller.group import GroupCut, GroupRequest, GroupRunner
 from envfarm.controller.intake import CheckedShelf, known_size, wait_for
 from envfarm.controller.progress import Progress, Stage
 from envfarm.episode import Episode, Group
-from envfarm.errors import ErrorBudgetExceeded
+from envfarm.errors import BudgetSpent, ErrorBudgetExceeded
 from envfarm.formats.shelves import Chain
 from envfarm.runs.rows import Phase
 from envfarm.runs.writer import RunWriter
@@ -33,11 +33,20 @@ class Dispatcher:
         self, task: Task, size: int, phase: Phase, step: int | None, number: int, stage: Stage
     ) -> Group:
         group_id = f"{phase}-{number:05}" if step is None else f"{phase}-{step:05}-{number:04}"
-        group = await self.runner.run_group(GroupRequest(id=group_id, task=task, size=size))
-        self.writer.add_group(task, group, phase, step)
-        stage.done += size
-        charge(self.budget, group.episodes)
+        try:
+            group = await self.runner.run_group(GroupRequest(id=group_id, task=task, size=size))
+        except GroupCut as cut:
+            self._record(task, cut.group, phase, step, stage)
+            raise
+        self._record(task, group, phase, step, stage)
         return group
+
+    def _record(
+        self, task: Task, group: Group, phase: Phase, step: int | None, stage: Stage
+    ) -> None:
+        self.writer.add_group(task, group, phase, step)
+        stage.done += len(group.episodes)
+        charge(self.budget, group.episodes)
 
     async def evaluate(
         self, shelves: Sequence[CheckedShelf], size: int, phase: Phase, step: int | None, title: str
@@ -48,22 +57,29 @@ class Dispatcher:
         def planned() -> int | None:
             return (known := known_size(shelves)) and known * size
 
-        async def work(stage: Stage) -> None:
+        async def work(stage: Stage) -> BudgetSpent | None:
             nonlocal total, scored
             while await wait_for(tasks, number := next(numbers)):
                 stage.total = stage.total or planned()
                 _, task = tasks.get(number)
-                group = await self.run_group(task, size, phase, step, number, stage)
+                try:
+                    group = await self.run_group(task, size, phase, step, number, stage)
+                except BudgetSpent as spent:
+                    # Raising it would cancel the episodes that other workers are grading.
+                    return spent
                 total += sum(episode.reward or 0 for episode in group.scored)
                 scored += len(group.scored)
                 stage.detail = f"mean reward {total / scored:.3f}" if scored else ""
+            return None
 
         # Twice what fills the farm, since a group's last episode keeps its worker.
         workers = min(
             known_size(shelves) or self.concurrency, 2 * math.ceil(self.concurrency / size)
         )
         with self.progress.stage(title, planned()) as stage:
-            await concurrently(work(stage) for _ in range(workers))
+            endings = await concurrently(work(stage) for _ in range(workers))
+        if spent := next(filter(None, endings), None):
+            raise spent
         _log.info("%s: %s", title, stage.detail or "nothing was scored")
 
 

@@ -9,6 +9,7 @@ from envfarm.controller.concurrency import concurrently
 from envfarm.controller.decisions import episode_seed
 from envfarm.controller.rollout import Rollout, roll_out
 from envfarm.episode import Episode, Group, Status
+from envfarm.errors import BudgetSpent
 from envfarm.farm.farm import Farm
 from envfarm.farm.snapshot import Snapshot
 from envfarm.grading.attempt import Attempt
@@ -18,6 +19,7 @@ from envfarm.grading.score_cache import ScoreCache
 from envfarm.harness.setup import Harness
 from envfarm.policy.models import Models
 from envfarm.policy.protocol import Policy
+from envfarm.policy.service import ServicePolicy
 from envfarm.task import Task
 
 
@@ -25,6 +27,14 @@ class GroupRequest(BaseModel, frozen=True):
     id: str
     task: Task
     size: int
+
+
+class GroupCut(BudgetSpent):
+    """The budget ran out. `group` has the episodes that had ended, graded, and none of the rest."""
+
+    def __init__(self, message: str, group: Group) -> None:
+        super().__init__(message)
+        self.group = group
 
 
 class GroupRunner:
@@ -38,6 +48,7 @@ class GroupRunner:
         self._harness = Harness(config.harness, models)
         self._in_flight = asyncio.Semaphore(config.concurrency)
         self._scores = ScoreCache()
+        self._spent: str | None = None
 
     async def run_group(self, request: GroupRequest) -> Group:
         task = request.task
@@ -45,17 +56,27 @@ class GroupRunner:
         ids = (f"{request.id}-{number:03}" for number in range(request.size))
         # Each start is held against eviction, so graders see the run of set-up that the policy did.
         held = await concurrently(self._run_episode(task, panel, id_) for id_ in ids)
-        cards = [card for card, _ in held]
+        cards = [card for card, _ in filter(None, held)]
         await panel.grade_together(cards)
         episodes = [self._penalised(card.graded_episode()) for card in cards]
-        return Group(id=request.id, task=task.name, episodes=episodes)
+        group = Group(id=request.id, task=task.name, episodes=episodes)
+        if len(episodes) < request.size:
+            raise GroupCut(str(self._spent), group)
+        return group
 
     async def _run_episode(
         self, task: Task, panel: Panel, episode_id: str
-    ) -> tuple[Scorecard, Snapshot | None]:
+    ) -> tuple[Scorecard, Snapshot | None] | None:
+        """None if the budget cut it short, or was spent before it began."""
         async with self._in_flight:
+            if self._spent is not None:
+                return None
+            try:
+                episode, start, carried = await self._roll_out(task, episode_id)
+            except BudgetSpent as spent:
+                self._spent = str(spent)
+                return None
             # The rollout's VM is gone before a grader asks for one, so the two cannot deadlock.
-            episode, start, carried = await self._roll_out(task, episode_id)
             card = Scorecard(Attempt(task, episode, self._farm, self._models, carried))
             await panel.grade_alone(card)
         if not panel.compares_attempts:
@@ -72,6 +93,8 @@ class GroupRunner:
             )
             if rollout.episode.status is not Status.ERROR:
                 break
+            if isinstance(self._policy, ServicePolicy):
+                self._policy.check_access()
         return rollout._replace(episode=rollout.episode.model_copy(update={"retries": retry}))
 
     def _penalised(self, episode: Episode) -> Episode:

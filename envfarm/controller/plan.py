@@ -14,7 +14,7 @@ from envfarm.farm.images import check_image
 from envfarm.grading.loading import check_graders, graders_of
 from envfarm.harness.setup import Harness
 from envfarm.inputs import naming
-from envfarm.policy.loading import load_policy
+from envfarm.policy.loading import load_policy, refuse_untrainable
 from envfarm.policy.models import Models
 from envfarm.policy.protocol import Policy, TrainablePolicy
 from envfarm.task import Task
@@ -41,6 +41,8 @@ def make_plan(config: RunConfig, needs_models: bool = True) -> Plan:
 def begin_plan(config: RunConfig, needs_models: bool = True) -> tuple[Plan, Intake]:
     """With the first tasks checked, so that a large set starts as soon as a small one."""
     farm = Farm(**dict(config.farm))
+    if config.train and config.policy is not None:
+        refuse_untrainable(config.policy)
     policy = load_policy(config.policy, config.sampling) if config.policy is not None else None
     if config.train:
         plugins.load("trainers", "trainer", config.train.trainer)

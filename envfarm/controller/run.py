@@ -1,6 +1,7 @@
 """A whole run: start the farm and the models, then evaluate or train."""
 
 from contextlib import AsyncExitStack
+from dataclasses import asdict
 
 from envfarm import plugins
 from envfarm.controller.concurrency import concurrently, task_group
@@ -12,11 +13,13 @@ from envfarm.controller.midtraining import MidtrainingJob
 from envfarm.controller.plan import Plan, bare
 from envfarm.controller.progress import Progress
 from envfarm.controller.training import Learner, train
+from envfarm.errors import BudgetSpent
 from envfarm.farm.images import get_image
 from envfarm.formats.shelves import MAX_TASKS
 from envfarm.policy.learning import Trainer, TrainerSetup
 from envfarm.policy.loading import load_policy
 from envfarm.policy.protocol import Policy, TrainablePolicy
+from envfarm.policy.service import ServicePolicy
 from envfarm.runs.rows import Phase
 from envfarm.runs.writer import RunWriter, recording_the_outcome
 
@@ -26,7 +29,10 @@ async def execute(plan: Plan, intake: Intake, writer: RunWriter, progress: Progr
     with recording_the_outcome(writer.finish):
         async with AsyncExitStack() as stack, task_group() as beside:
             checking = beside.create_task(intake.check_in_the_background())
-            await _Run(plan, intake, writer, progress, stack).run()
+            try:
+                await _Run(plan, intake, writer, progress, stack).run()
+            except BudgetSpent as spent:
+                writer.stop_early(str(spent))
             checking.cancel()
 
 
@@ -119,6 +125,8 @@ class _Run:
         parts: list[Policy | Trainer] = [policy, learner.trainer] if learner else [policy]
         for part in parts:
             self._stack.push_async_callback(part.close)
+        if isinstance(service := policy, ServicePolicy):
+            self._stack.callback(lambda: self._writer.note(policy_usage=asdict(service.spending())))
         with self._progress.stage("loading the policy"):
             await concurrently(part.open() for part in parts)
         if learner:

@@ -17,6 +17,13 @@ def load_policy(spec: str, sampling: Sampling) -> Policy:
     return policy
 
 
+def refuse_untrainable(spec: str) -> None:
+    """Asks the policy's class, as making the policy may need what the user would set in vain."""
+    name, _ = _split("policies", "policy", spec)
+    if reason := getattr(plugins.load("policies", "policy", name), "why_untrainable", None):
+        raise InputError(f"policy {spec} cannot be trained: {reason}")
+
+
 def load_model(key: str, config: ModelConfig) -> Provider:
     """`key` is the model's table in the config, which every message names."""
     try:

@@ -1,5 +1,6 @@
 """Sums a run up from its directory."""
 
+import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -7,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import NormalDist, fmean
 
-from envfarm.runs.rows import Phase, read_episodes, read_metrics
+from envfarm.policy.service import Spending
+from envfarm.runs.rows import RUN, Phase, read_episodes, read_metrics
 
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -38,6 +40,8 @@ class Summary:
     results: list[Results]
     seconds: dict[str, float]
     reward_curve: list[float]
+    spending: Spending | None
+    stop_reason: str | None
 
 
 def summarise(run: Path) -> Summary:
@@ -56,7 +60,10 @@ def summarise(run: Path) -> Summary:
             rewards[section].setdefault(row.group, []).append(row.reward)
     results = [_results(*section, list(groups.values())) for section, groups in rewards.items()]
     curve = [row["reward_mean"] for row in read_metrics(run) if row["reward_mean"] is not None]
-    return Summary(statuses, errors, results, dict(seconds), curve)
+    facts = json.loads((run / RUN).read_bytes())
+    spending = Spending(**facts["policy_usage"]) if "policy_usage" in facts else None
+    stop_reason = facts.get("stop_reason")
+    return Summary(statuses, errors, results, dict(seconds), curve, spending, stop_reason)
 
 
 def _results(phase: Phase, step: int | None, groups: list[list[float]]) -> Results:

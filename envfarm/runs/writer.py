@@ -30,7 +30,7 @@ _FILES = (rows.RUN, rows.EPISODES, rows.METRICS)
 _FOLDERS = (rows.TRANSCRIPTS, rows.SUBMISSIONS, rows.CHECKPOINTS, rows.WEIGHTS)
 _ROW_ERROR_CHARS = 300
 
-Outcome = Literal["finished", "interrupted", "failed"]
+Outcome = Literal["finished", "stopped", "interrupted", "failed"]
 
 
 def default_path() -> Path:
@@ -100,9 +100,15 @@ class RunWriter:
             (self.path / rows.WEIGHTS).mkdir()
         return self.path / rows.WEIGHTS
 
+    def stop_early(self, reason: str) -> None:
+        """The run ends in good order, with work left undone."""
+        self.note(stop_reason=reason)
+
     def finish(self, outcome: Outcome, error: str | None = None) -> None:
         """A run that failed before its first episode is removed, so that `--out` is free again."""
         shutil.rmtree(self.path / rows.WEIGHTS, ignore_errors=True)
+        if outcome == "finished" and "stop_reason" in self._run:
+            outcome = "stopped"
         if self.episodes or outcome != "failed":
             self.outcome = outcome
             self.note(status=outcome, ended=now(), error=error)

@@ -25,6 +25,8 @@ EVALUATE = ["run", "--tasks", "add", "--policy"]
         (["run", "--polcy", "noop"], "--polcy"),
         (["run", "--steps", "many"], "--steps"),
         (["run", "--policy", "oracle"], "has no weights to train"),
+        (["run", "--policy", "openai:x"], "cannot be trained: a chat API returns no token ids"),
+        ([*EVALUATE, "openai:x", "--steps", "2"], "no token ids"),
         ([*EVALUATE, "orcale"], "unknown policy 'orcale'; did you mean 'oracle'?"),
         ([*EVALUATE, "\x1b[2J:x"], r"unknown policy '\x1b[2J'"),
         ([*EVALUATE, "script:missing.jsonl"], "missing.jsonl: no such file"),

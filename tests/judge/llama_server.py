@@ -19,13 +19,13 @@ PACKAGE = "llama.cpp=*=cpu*"
 
 
 @contextmanager
-def llama_server(log, key, context):
+def llama_server(log, key, context, *options):
     programs, weights = _prepare()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [programs / "llama-server", "--model", weights, "--host", "127.0.0.1"]
     command += ["--port", str(port), "--api-key", key, "--ctx-size", str(context)]
-    command += ["--parallel", "1", "--threads", "1", "--cache-ram", "0", "--offline"]
+    command += ["--parallel", "1", "--threads", "1", "--cache-ram", "0", "--offline", *options]
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
         try:
             wait_for(lambda: process.poll() is not None or _is_healthy(port))

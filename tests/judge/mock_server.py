@@ -16,11 +16,11 @@ from envfarm_graders.rubric import Rubric
 from support import FIXED, add_task
 
 
-def completion(content, finish_reason="stop", tokens=(7, 3), logprobs=None, **message):
+def completion(content, finish_reason="stop", tokens=(7, 3), logprobs=None, usage=None, **message):
     text = content if isinstance(content, str | list | None) else json.dumps(content)
     message = {"role": "assistant", "content": text, **message}
     choice = {"message": message, "finish_reason": finish_reason, "logprobs": logprobs}
-    usage = {"prompt_tokens": tokens[0], "completion_tokens": tokens[1]}
+    usage = {"prompt_tokens": tokens[0], "completion_tokens": tokens[1], **(usage or {})}
     return web.json_response({"choices": [choice], "usage": usage})
 
 
@@ -77,8 +77,8 @@ async def hang(request):
 
 
 @asynccontextmanager
-async def serving():
-    server = Server()
+async def serving(server=None):
+    server = server or Server()
     app = web.Application(client_max_size=1 << 26)
     app.router.add_post("/v1/chat/completions", server.handle)
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)

@@ -8,7 +8,7 @@ from urllib.request import getproxies, proxy_bypass
 
 from yarl import URL
 
-from envfarm.config import ModelConfig
+from envfarm.config.api import ServerConfig
 from envfarm.errors import InputError
 
 _DEFAULT_URL = "https://api.openai.com/v1"
@@ -28,15 +28,15 @@ class Address:
     def __str__(self) -> str:
         return str(self.url.origin())
 
-    def redact(self, text: str) -> str:
+    def redact(self, text: str, shortest: int = _SHORTEST_SECRET) -> str:
         """Servers and proxies quote requests back, so all that they say goes through this."""
         for secret in sorted(self.secrets, key=len, reverse=True):
-            if len(secret) >= _SHORTEST_SECRET:
+            if len(secret) >= shortest:
                 text = text.replace(secret, "[hidden]")
         return text
 
 
-def find_address(config: ModelConfig) -> Address:
+def find_address(config: ServerConfig) -> Address:
     given = config.base_url or os.environ.get("OPENAI_BASE_URL", "").strip()
     base = _parse(given or _DEFAULT_URL, "base_url" if config.base_url else "OPENAI_BASE_URL")
     # OpenAI's key must not follow a config to some other host unasked.

@@ -1,10 +1,10 @@
-"""`openai:MODEL` as a model that graders can ask."""
+"""The client that the policy and the graders' models share, and the latter."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from envfarm.config import ModelConfig
+from envfarm.config.api import ModelConfig, ServerConfig
 from envfarm.errors import InputError, ModelError
 from envfarm.policy.chat import TOP_LOGPROBS, Completion, PromptRefused, PromptTooLong, Token
 from envfarm.policy.openai.dialect import Request, concede, concession_for
@@ -15,21 +15,50 @@ _PROBE_TOKENS = 16
 _MAX_PADDING_TOKENS = 1 << 20
 
 
+class Client(Endpoint):
+    """Asks one model, in the form that this model takes."""
+
+    def __init__(self, model: str, config: ServerConfig) -> None:
+        super().__init__(config)
+        self._model = model
+        self._concessions: set[str] = set()
+
+    async def send(self, request: Request) -> ChatResponse:
+        """`None` leaves a key out. Raises `Rejected` once no concession is left to try."""
+        request = {key: value for key, value in request.items() if value is not None}
+        request, concessions = {"model": self._model} | request, set(self._concessions)
+        extra = dict(self._config.extra_body)
+        if "tool_choice" in request:
+            extra.pop("tool_choice", None)
+        while True:
+            request = concede(request, concessions)
+            try:
+                response = await self.post(request | extra)
+            except Rejected as rejection:
+                if (concession := concession_for(rejection.complaint, request)) is None:
+                    raise
+                concessions.add(concession)
+            else:
+                # Kept only now, as an error may name a parameter just by quoting the request.
+                self._concessions |= concessions
+                return response
+
+
 class OpenAIChat:
+    """`openai:MODEL` as a model that graders can ask."""
+
     def __init__(self, argument: str, config: ModelConfig) -> None:
         if not argument:
             raise InputError("spec: needs the server's name for a model, as in openai:MODEL")
-        self._model = argument
         self._config = config
-        self._endpoint = Endpoint(config)
-        self._concessions: set[str] = set()
-        self.usage = self._endpoint.usage
+        self._client = Client(argument, config)
+        self.usage = self._client.usage
 
     async def open(self) -> None:
-        await self._endpoint.open()
+        await self._client.open()
 
     async def close(self) -> None:
-        await self._endpoint.close()
+        await self._client.close()
 
     async def complete(
         self,
@@ -47,29 +76,19 @@ class OpenAIChat:
         if schema is not None and self._config.send_schema:
             strict = {"name": "reply", "strict": True, "schema": dict(schema)}
             request["response_format"] = {"type": "json_schema", "json_schema": strict}
-        response = await self.send(request)
+        response = await self._send(request)
         if response.choices[0].finish_reason == "length":
             raise await self._unfinished(request, response)
         return self._completion(response, logprobs)
 
-    async def send(self, request: Request) -> ChatResponse:
-        """Sends any chat request, in the form that this model takes. `None` leaves a key out."""
-        request = {"model": self._model, "max_tokens": self._config.max_tokens} | request
-        request = {key: value for key, value in request.items() if value is not None}
-        concessions = set(self._concessions)
-        while True:
-            request = concede(request, concessions)
-            try:
-                response = await self._endpoint.post(request | self._config.extra_body)
-            except Rejected as rejection:
-                concessions.add(_answer_to(rejection, request))
-            else:
-                # Kept only now, as an error may name a parameter just by quoting the request.
-                self._concessions |= concessions
-                return response
+    async def _send(self, request: Request) -> ChatResponse:
+        try:
+            return await self._client.send({"max_tokens": self._config.max_tokens} | request)
+        except Rejected as rejection:
+            raise _for_a_grader(rejection) from None
 
     def _completion(self, response: ChatResponse, logprobs: bool) -> Completion:
-        choice, redact = response.choices[0], self._endpoint.address.redact
+        choice, redact = response.choices[0], self._client.address.redact
         if choice.message.refusal or choice.finish_reason == "content_filter":
             cause = " ".join(redact(choice.message.refusal)[:200].split()) or "content filter"
             raise PromptRefused(f"it declined to answer: {cause}")
@@ -98,7 +117,7 @@ class OpenAIChat:
         padding = " x" * min(reply_tokens + _PROBE_TOKENS, _MAX_PADDING_TOKENS)
         messages = [*earlier, last | {"content": last["content"] + padding}]
         try:
-            await self.send(request | {"messages": messages, "max_tokens": _PROBE_TOKENS})
+            await self._send(request | {"messages": messages, "max_tokens": _PROBE_TOKENS})
         except PromptTooLong:
             return True
         except PromptRefused:
@@ -106,15 +125,10 @@ class OpenAIChat:
         return False
 
 
-def _answer_to(rejection: Rejected, request: Request) -> str:
-    """The concession to try next. Raises if there is none."""
+def _for_a_grader(rejection: Rejected) -> ModelError:
     complaint = rejection.complaint
     if complaint.too_long:
-        raise PromptTooLong(str(rejection)) from None
+        return PromptTooLong(str(rejection))
     if limit := complaint.exceeded_limit:
-        raise ModelError(f"{rejection}; raise {limit}, or lower the rubric's max_bytes") from None
-    if complaint.filtered:
-        raise PromptRefused(str(rejection)) from None
-    if concession := concession_for(complaint, request):
-        return concession
-    raise ModelError(str(rejection)) from None
+        return ModelError(f"{rejection}; raise {limit}, or lower the rubric's max_bytes")
+    return (PromptRefused if complaint.filtered else ModelError)(str(rejection))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from envfarm.policy.openai.wire import Complaint
+from envfarm.policy.openai.complaint import Complaint
 
 Request = dict[str, Any]
 
@@ -35,12 +35,19 @@ def _without_max_length(value: Any) -> Any:
     return value
 
 
+def _without_reasoning(request: Request) -> Request:
+    unwanted = {"reasoning_content", "reasoning", "reasoning_details"}
+    return request | {"messages": [_without(unwanted, said) for said in request["messages"]]}
+
+
 _CONCESSIONS: dict[str, Callable[[Request], Request]] = {
     "max_completion_tokens": _rename_max_tokens,
     "temperature": partial(_without, {"temperature"}),
     "seed": partial(_without, {"seed"}),
     "logprobs": partial(_without, {"logprobs", "top_logprobs"}),
     "maxLength": _without_max_length,
+    "tool_choice": partial(_without, {"tool_choice"}),
+    "reasoning": _without_reasoning,
 }
 
 
@@ -52,7 +59,7 @@ def concede(request: Request, concessions: Iterable[str]) -> Request:
 
 def concession_for(complaint: Complaint, request: Request) -> str | None:
     """The first change to the request that the complaint names."""
-    if complaint.status not in (400, 403, 422):
+    if complaint.status not in (400, 403, 422) or complaint.is_about_the_text:
         return None
     named = re.findall("|".join(_CONCESSIONS), complaint.message)
     return next((name for name in named if concede(request, [name]) != request), None)

@@ -2,23 +2,25 @@
 
 import asyncio
 import json
-import time
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import aiohttp
 
-from envfarm.config import ModelConfig
+from envfarm.config.api import ServerConfig
 from envfarm.errors import ModelError
 from envfarm.policy.chat import Usage
 from envfarm.policy.openai.address import find_address
-from envfarm.policy.openai.waiting import backoff, retry_after
-from envfarm.policy.openai.wire import ChatResponse, Complaint, read_complaint, read_response
+from envfarm.policy.openai.complaint import Complaint, read_complaint
+from envfarm.policy.openai.waiting import Pace, backoff, retry_after
+from envfarm.policy.openai.wire import ChatResponse, estimate_tokens, read_response
 
 MAX_REPLY_BYTES = 16 << 20
 MAX_WAIT_SECONDS = 600
 
 _SHOWN_CHARS = 300
+_REACH_SECONDS = 20
 
 
 class Rejected(ModelError):
@@ -30,18 +32,20 @@ class Rejected(ModelError):
 
 
 class _Transient(Exception):
-    def __init__(self, message: str, wait: float | None = None) -> None:
+    def __init__(self, message: str, wait: float | None = None, status: int | None = None) -> None:
         super().__init__(message)
         self.wait = wait
+        self.status = status
 
 
 class Endpoint:
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ServerConfig) -> None:
         self.address = find_address(config)
         self.usage = Usage()
+        self.answers = 0
         self._config = config
-        self._slots = asyncio.Semaphore(config.concurrency)
-        self._quiet_until = 0.0
+        self._slots = asyncio.Semaphore(config.concurrency) if config.concurrency else nullcontext()
+        self._pace = Pace(config.requests_per_minute, config.tokens_per_minute)
         self._session: aiohttp.ClientSession | None = None
 
     async def open(self) -> None:
@@ -58,35 +62,54 @@ class Endpoint:
         if session:
             await session.close()
 
+    async def reach(self) -> None:
+        """Raises if no connection can be made. It asks the model nothing, so it costs nothing."""
+        assert self._session
+        timeout = aiohttp.ClientTimeout(connect=_REACH_SECONDS, sock_read=1)
+        with suppress(aiohttp.ClientError):
+            try:
+                head = self._session.head(
+                    self.address.url, proxy=self.address.proxy, timeout=timeout
+                )
+                (await head).close()
+            except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+                raise ModelError(self._say(f"cannot be reached: {_cause(error)}")) from None
+
     async def post(self, request: Mapping[str, Any]) -> ChatResponse:
         # A request keeps its slot between tries, so a server in trouble gets less work, not more.
         async with self._slots:
-            failures = 0
+            tries, failures, answers = 0, 0, self.answers
             while True:
-                await self._keep_quiet()
                 try:
-                    return await self._try(request)
+                    return await self._try_in_turn(request)
                 except _Transient as failure:
-                    failures += 1
-                    pause = self._pause_after(failure, failures)
+                    # While others get through, a 429 is a queue and no fault.
+                    is_queued = failure.status == 429 and self.answers > answers
+                    tries, failures, answers = tries + 1, failures + (not is_queued), self.answers
+                    pause = self._pause_after(failure, tries, failures)
                 await asyncio.sleep(pause)
 
-    async def _keep_quiet(self) -> None:
-        while (seconds := self._quiet_until - time.monotonic()) > 0:
-            await asyncio.sleep(seconds)
+    async def _try_in_turn(self, request: Mapping[str, Any]) -> ChatResponse:
+        expected, used = estimate_tokens(request) if self._config.tokens_per_minute else 0, 0
+        await self._pace.wait(expected)
+        try:
+            response = await self._try(request)
+            used = response.prompt_tokens + response.completion_tokens or expected
+            return response
+        finally:
+            self._pace.charge(used - expected)
 
-    def _pause_after(self, failure: _Transient, failures: int) -> float:
+    def _pause_after(self, failure: _Transient, tries: int, failures: int) -> float:
         """Raises if the request is given up. A `Retry-After` holds all other requests back too."""
         wait = failure.wait or 0.0
         if wait > MAX_WAIT_SECONDS:
             raise ModelError(
                 f"{failure}; it asks for a wait of over {MAX_WAIT_SECONDS} s"
             ) from None
-        self._quiet_until = max(self._quiet_until, time.monotonic() + wait)
+        self._pace.hold(wait)
         if failures > self._config.retries:
-            tries = f" (tried {failures} times)" if failures > 1 else ""
-            raise ModelError(f"{failure}{tries}") from None
-        return max(wait, backoff(failures))
+            raise ModelError(f"{failure}{f' (tried {tries} times)' * (tries > 1)}") from None
+        return max(wait, backoff(tries))
 
     async def _try(self, request: Mapping[str, Any]) -> ChatResponse:
         try:
@@ -97,11 +120,14 @@ class Endpoint:
                 self._say(f"gave no reply within {self._config.timeout:g} s")
             ) from None
         except aiohttp.ClientError as error:
-            # The text of the others can hold the URL, the proxy's login or a piece of the reply.
-            cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else None
-            raise _Transient(self._say(f"failed: {cause or type(error).__name__}")) from None
+            raise _Transient(self._say(f"failed: {_cause(error)}")) from None
+        if status == 200 and not self.answers and "text/html" in headers.get("Content-Type", ""):
+            # A gateway's front page, as it is served for any path that it does not know.
+            raise Rejected(self._say("answered with a web page"), Complaint(404, "", ""))
         if status != 200 or (response := read_response(body)) is None:
-            raise self._failure(read_complaint(status, body), retry_after(headers))
+            complaint = read_complaint(status, body, had_tools="tools" in request)
+            raise self._failure(complaint, retry_after(headers))
+        self.answers += 1
         self.usage.prompt_tokens += response.prompt_tokens
         self.usage.completion_tokens += response.completion_tokens
         return response
@@ -130,8 +156,16 @@ class Endpoint:
         # A server that turns a key down often quotes a part of it, which no redaction would find.
         cause = self.address.key_advice if complaint.status == 401 else complaint.message
         message = self._say(f"answered {status}: {cause or 'no reason given'}")
-        return _Transient(message, wait) if complaint.may_pass else Rejected(message, complaint)
+        if complaint.may_pass:
+            return _Transient(message, wait, complaint.status)
+        return Rejected(message, complaint)
 
     def _say(self, what: str) -> str:
         line = " ".join(self.address.redact(what)[:_SHOWN_CHARS].split())
         return f"{self.address} {''.join(filter(str.isprintable, line))}"
+
+
+def _cause(error: aiohttp.ClientError) -> str:
+    # The text of the others can hold the URL, the proxy's login or a piece of the reply.
+    cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else None
+    return str(cause or type(error).__name__)

@@ -1,16 +1,24 @@
 """What a server sends back. Servers differ, so only what is used is required."""
 
 import json
-import re
-from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, OnErrorOmit, WrapValidator
+from pydantic import BaseModel, BeforeValidator, Field, OnErrorOmit, WrapValidator
 
-_TOO_LONG = re.compile(
-    r"context[ _](length|size|window)|maximum model length|(prompt|input) is too long", re.I
-)
-_FILTERED = {"content_filter", "content_policy_violation", "invalid_prompt"}
+_BYTES_A_TOKEN = 4
+# With these, a server answers 200 although it gave up on the reply.
+_ABORTED = {"error", "abort", "insufficient_system_resource"}
+
+
+def encodable(text: str) -> str:
+    """A server's JSON parser may refuse half a surrogate pair."""
+    return text.encode(errors="replace").decode()
+
+
+def estimate_tokens(value: Any) -> int:
+    """Of a part of a request, for as long as no server has counted them."""
+    text = json.dumps(value, ensure_ascii=False)
+    return -(-len(text.encode(errors="replace")) // _BYTES_A_TOKEN)
 
 
 def _as_text(content: Any) -> Any:
@@ -19,7 +27,7 @@ def _as_text(content: Any) -> Any:
         parts = (part for part in content if isinstance(part, dict) and part.get("type") == "text")
         content = "".join(str(part.get("text", "")) for part in parts)
     if isinstance(content, str):
-        return content.encode(errors="replace").decode()
+        return encodable(content)
     return "" if content is None else content
 
 
@@ -32,6 +40,8 @@ def _or_none(value: Any, validate: Any) -> Any:
 
 _Text = Annotated[str, BeforeValidator(_as_text)]
 _Inessential = WrapValidator(_or_none)
+_Count = Annotated[int, Field(ge=0, le=10**9)]
+_Optional = Annotated[_Count | None, _Inessential]
 
 
 class _Candidate(BaseModel):
@@ -47,9 +57,22 @@ class _Logprobs(BaseModel):
     content: list[_Position]
 
 
-class _Message(BaseModel):
+class _Function(BaseModel):
+    name: Annotated[_Text | None, _Inessential] = None
+    arguments: Any = None
+
+
+class WireCall(BaseModel, extra="allow"):
+    """Whatever a model made of a call is read, so that it is scored and not tried again."""
+
+    id: Annotated[_Text | None, _Inessential] = None
+    function: Annotated[_Function | None, _Inessential] = None
+
+
+class _Message(BaseModel, extra="allow"):
     content: _Text = ""
     refusal: _Text = ""
+    tool_calls: list[Annotated[WireCall | None, _Inessential]] | None = None
 
 
 class _Choice(BaseModel):
@@ -58,9 +81,17 @@ class _Choice(BaseModel):
     logprobs: Annotated[_Logprobs | None, _Inessential] = None
 
 
+class _Details(BaseModel):
+    cached_tokens: _Optional = None
+    reasoning_tokens: _Optional = None
+
+
 class _Counts(BaseModel):
-    prompt_tokens: NonNegativeInt = 0
-    completion_tokens: NonNegativeInt = 0
+    prompt_tokens: _Count = 0
+    completion_tokens: _Count = 0
+    total_tokens: _Optional = None
+    prompt_tokens_details: Annotated[_Details | None, _Inessential] = None
+    completion_tokens_details: Annotated[_Details | None, _Inessential] = None
 
 
 class ChatResponse(BaseModel):
@@ -73,59 +104,32 @@ class ChatResponse(BaseModel):
 
     @property
     def completion_tokens(self) -> int:
-        return self.usage.completion_tokens if self.usage else 0
-
-
-@dataclass(frozen=True)
-class Complaint:
-    """A response that is not a completion. Its text is the server's, and may quote a secret."""
-
-    status: int
-    message: str = field(repr=False)
-    code: str = field(repr=False)
+        """Reasoning included, which some servers count only in their total."""
+        usage = self.usage or _Counts()
+        return max(usage.completion_tokens, (usage.total_tokens or 0) - usage.prompt_tokens)
 
     @property
-    def too_long(self) -> bool:
-        """The server says that the model's context is full."""
-        said = _TOO_LONG.search(f"{self.code} {self.message}")
-        return self.status in (400, 413, 422) and said is not None
+    def cached_tokens(self) -> int:
+        """Those of the prompt that the server had seen before."""
+        details = (self.usage or _Counts()).prompt_tokens_details or _Details()
+        return min(details.cached_tokens or 0, self.prompt_tokens)
 
     @property
-    def exceeded_limit(self) -> str | None:
-        """A limit on one request that is the operator's, and not the model's."""
-        if self.status in (413, 429) and self.message.startswith("Request too large"):
-            return "the account's limit on tokens a minute"
-        return "the server's or proxy's limit on a request's size" if self.status == 413 else None
-
-    @property
-    def filtered(self) -> bool:
-        return self.code in _FILTERED
-
-    @property
-    def may_pass(self) -> bool:
-        if self.exceeded_limit or self.filtered or self.code == "insufficient_quota":
-            return False
-        return self.status in (200, 408, 409, 429) or self.status >= 500
+    def counts_reasoning(self) -> bool:
+        usage = self.usage or _Counts()
+        details = usage.completion_tokens_details or _Details()
+        return bool(details.reasoning_tokens) or self.completion_tokens > usage.completion_tokens
 
 
 def read_response(body: bytes) -> ChatResponse | None:
     try:
-        return ChatResponse.model_validate(_parse(body))
+        response = ChatResponse.model_validate(parse_body(body))
     except ValueError:
         return None
+    return None if response.choices[0].finish_reason in _ABORTED else response
 
 
-def read_complaint(status: int, body: bytes) -> Complaint:
-    value = _parse(body)
-    error = value.get("error", value) if isinstance(value, dict) else value
-    if isinstance(error, dict) and "message" in error:
-        # llama.cpp puts the status in `code`, and the kind of fault in `type`.
-        code = error["code"] if isinstance(error.get("code"), str) else error.get("type")
-        return Complaint(status, str(error["message"]), str(code))
-    return Complaint(status, str(error), "")
-
-
-def _parse(body: bytes) -> Any:
+def parse_body(body: bytes) -> Any:
     """The JSON value, or else the text. pydantic's parser would fail on half a surrogate pair."""
     text = body.decode(errors="replace")
     try:
