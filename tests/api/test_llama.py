@@ -8,7 +8,7 @@ import pytest
 from judge.llama_server import llama_server
 from support import ROOT, add_task_folder, envfarm, read_rows, write_files
 
-pytestmark = [pytest.mark.slow, pytest.mark.vm, pytest.mark.usefixtures("farm")]
+pytestmark = [pytest.mark.slow, pytest.mark.vm, pytest.mark.usefixtures("sandboxes")]
 
 KEY = "key-for-the-local-server"
 CONTEXT = 1536
@@ -27,6 +27,7 @@ def run(url, folder, task, *assignments, key=KEY):
         task = write_files(add_task_folder(folder / "add"), {"instruction.md": task})
     settings = ["sampling.temperature=0.01", "sampling.turn_tokens=64", *assignments]
     flags = ["--tasks", task, "--policy", "openai:smollm2", "--out", folder / "out"]
+    flags += ["--backend", "process"]
     flags += [part for each in settings for part in ("--set", each)]
     return envfarm("run", *flags, OPENAI_BASE_URL=url, OPENAI_API_KEY=key)
 
