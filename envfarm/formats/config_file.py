@@ -14,6 +14,7 @@ from envfarm.inputs import ModelT, explain, first_fault, read_toml
 
 _ALWAYS_PATHS = {"tasks", "out", "data"}
 _SOMETIMES_PATHS = {"policy", "spec", "model", "trainer"}
+_REMOTE = {"openai", "vllm", "sglang"}
 _REPLACES = {"tasks": "mix", "mix": "tasks"}
 _MAX_KEY_PARTS = 8
 
@@ -76,7 +77,7 @@ def _assign(data: dict[str, Any], override: Override) -> None:
 
 
 def _anchored(table: dict[str, Any], base: Path) -> dict[str, Any]:
-    """Paths occur at the top level, in its tables, in `[[mix]]` and in `[models.NAME]`."""
+    """Paths occur at the top level, in its tables, in `[[mix]]`, and in some tables of tables."""
     return {
         key: _anchor_table(key, value, base)
         if isinstance(value, dict)
@@ -88,7 +89,7 @@ def _anchored(table: dict[str, Any], base: Path) -> dict[str, Any]:
 def _anchor_table(name: str, table: dict[str, Any], base: Path) -> dict[str, Any]:
     return {
         key: _anchor_table("", value, base)
-        if name == "models" and isinstance(value, dict)
+        if isinstance(value, dict) and (name == "models" or (name, key) == ("sampling", "engine"))
         else _anchor(key, value, base)
         for key, value in table.items()
     }
@@ -110,7 +111,7 @@ def _anchor(key: str, value: Any, base: Path) -> Any:
         if name.endswith(".py") or key == "model":
             return _if_exists(name, base) + colon + rest
         # A server's name for a model is no path, even if a folder here has that name.
-        is_local = key != "trainer" and name != "openai"
+        is_local = key != "trainer" and name not in _REMOTE
         return name + colon + (_if_exists(rest, base) if is_local else rest)
     return value
 

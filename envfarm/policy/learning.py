@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from envfarm.config import Train
-from envfarm.episode import Group
+from envfarm.episode import Group, Segment
+from envfarm.policy.protocol import TrainablePolicy
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,34 @@ class Trainer(Protocol):
 
     async def save(self, directory: Path) -> None:
         """Writes a checkpoint that transformers loads. The folder appears whole or not at all."""
+
+
+@runtime_checkable
+class EngineTrainer(Trainer, Protocol):
+    """A trainer that inference engines can follow, and be checked against."""
+
+    @property
+    def replays_routes(self) -> bool: ...
+
+    async def publish_checkpoints(self, dtype: str) -> None:
+        """Publishes version 0, and all later ones, as folders that an engine loads.
+
+        `dtype` is as in `sampling.dtype`.
+        """
+
+    async def logprobs(self, segments: Sequence[Segment], version: int) -> list[float] | None:
+        """Of the sampled tokens, in order. None if the trainer has moved past that version."""
+
+
+@runtime_checkable
+class EnginePolicy(TrainablePolicy, Protocol):
+    """A policy whose weights are in other programs, which serve only once they are checked."""
+
+    def follow(self, trainer: EngineTrainer) -> None:
+        """Called before `open`. No token is then sampled until version 0 has been loaded."""
+
+    def metrics(self) -> dict[str, float]:
+        """Of the last update."""
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,15 @@ import random
 
 import pytest
 
-from envfarm.config import RunConfig, Train
+from envfarm.config import RunConfig, Sampling, Train
 from envfarm.controller.decisions import ErrorBudget
 from envfarm.controller.dispatch import Dispatcher
 from envfarm.controller.progress import Progress
 from envfarm.controller.training import Learner, train
 from envfarm.episode import Episode, Group, Segment, Status
-from envfarm.errors import TrainerError
+from envfarm.errors import InputError, TrainerError
 from envfarm.formats.shelves import Shelf
+from envfarm.policy.loading import load_policy
 from envfarm.runs.writer import RunWriter
 from support import add_task, read_rows
 
@@ -95,3 +96,9 @@ async def test_a_failed_trainer_stops_the_rollouts(tmp_path):
     with pytest.raises(TrainerError, match="out of memory"):
         await run(tmp_path, world, 3)
     assert world.in_flight == 0
+
+
+def test_engines_need_a_trainer_that_can_check_them(tmp_path):
+    policy = load_policy("vllm:http://127.0.0.1:9", Sampling(engine={"model": "some/model"}))
+    with pytest.raises(InputError, match="cannot update or check inference engines"):
+        Learner(World(), policy, tmp_path)

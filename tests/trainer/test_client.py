@@ -74,6 +74,13 @@ async def test_weights_travel_to_the_policy_and_to_a_checkpoint(trainer, open_po
         await policy.load_weights(tmp_path, version)
     assert (await trainer.step([group([1.0, 1.0], segments)]))["mismatch_kl"] > 1e-3
 
+    abandoned = asyncio.create_task(trainer.logprobs(segments[0], 3))
+    await asyncio.sleep(0)
+    await asyncio.sleep(0)
+    abandoned.cancel()
+    assert await trainer.logprobs(segments[0], 2) is None
+    assert len(await trainer.logprobs(segments[0], 3)) == sum(segments[0][0].loss_mask)
+
     checkpoint = tmp_path / "checkpoints" / "last"
     await trainer.save(checkpoint)
     with pytest.raises(TrainerError, match="cannot write"):

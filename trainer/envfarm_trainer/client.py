@@ -1,12 +1,13 @@
 """The entry points of training. Each runs its work in a process of its own."""
 
+import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from envfarm.config import Midtrain
-from envfarm.episode import Group
+from envfarm.episode import Group, Segment
 from envfarm.errors import TrainerError
 from envfarm.policy.learning import Corpus, TrainerSetup
 from envfarm_trainer import advantages, messages, preflight
@@ -29,13 +30,27 @@ class GrpoTrainer:
             await self._process.close()
 
     async def step(self, groups: Sequence[Group]) -> dict[str, float]:
-        return await self._ask(messages.Step(rollouts=advantages.rollouts(groups)))
+        return (await self._ask(messages.Step(rollouts=advantages.rollouts(groups)))).metrics
 
     async def save(self, directory: Path) -> None:
         with _staged(directory) as staging:
             await self._ask(messages.Save(directory=staging))
 
-    async def _ask(self, request: messages.Request) -> dict[str, float]:
+    @property
+    def replays_routes(self) -> bool:
+        return self._setup.config.router_replay
+
+    async def publish_checkpoints(self, dtype: str) -> None:
+        await self._ask(messages.PublishCheckpoints(dtype=dtype))
+
+    async def logprobs(self, segments: Sequence[Segment], version: int) -> list[float] | None:
+        request = messages.Logprobs(segments=list(segments), version=version)
+        # A cancelled request ends the process, and an engine that dies cancels its check.
+        asking = asyncio.create_task(self._ask(request))
+        asking.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return (await asyncio.shield(asking)).logprobs
+
+    async def _ask(self, request: messages.Request) -> messages.Done:
         if self._process is None:
             raise TrainerError("the trainer is not open")
         return await self._process.ask(request)

@@ -1,11 +1,14 @@
 """The GRPO learner, as it runs in the trainer's process."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
+from transformers import AutoConfig
 
+from envfarm.episode import Segment
 from envfarm.policy.learning import TrainerSetup
 from envfarm_trainer import models, weights
 from envfarm_trainer.advantages import Rollout
@@ -25,6 +28,7 @@ class Learner:
             self._model.parameters(), lr=config.learning_rate, betas=(0.9, 0.99), fused=True
         )
         self._version = 0
+        self._publish: Callable[[int], None] = partial(weights.publish, self._model, setup.store)
 
     def step(self, rollouts: Sequence[Rollout]) -> dict[str, float]:
         metrics = self._objective.backward(rollouts)
@@ -37,9 +41,23 @@ class Learner:
             self._optimizer.step()
         self._optimizer.zero_grad()
         self._version += 1
-        weights.publish(self._model, self._setup.store, self._version)
+        self._publish(self._version)
         metrics["skipped"] = float(not finite)
         return {name: value if math.isfinite(value) else 0.0 for name, value in metrics.items()}
+
+    def publish_checkpoints(self, dtype: str) -> None:
+        setup = self._setup
+        if dtype == "auto":
+            # The loaded model's config says float32, whatever the checkpoint held.
+            config = AutoConfig.from_pretrained(setup.model, trust_remote_code=False)
+            precision = config.dtype or torch.float32
+        else:
+            precision = getattr(torch, dtype)
+        self._publish = partial(weights.publish_checkpoint, self._model, precision, setup.store)
+        self._publish(self._version)
+
+    def logprobs(self, segments: Sequence[Segment], version: int) -> list[float] | None:
+        return self._objective.logprobs(segments) if version == self._version else None
 
     def save(self, directory: Path) -> None:
         models.save(self._model, self._tokenizer, directory)

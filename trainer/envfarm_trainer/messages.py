@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from envfarm.config import Midtrain
+from envfarm.episode import Segment
 from envfarm.policy.learning import Corpus, TrainerSetup
 from envfarm_trainer.advantages import Rollout
 
@@ -32,6 +33,17 @@ class Save(Message):
     directory: Path
 
 
+class PublishCheckpoints(Message):
+    kind: Literal["publish"] = "publish"
+    dtype: str
+
+
+class Logprobs(Message):
+    kind: Literal["logprobs"] = "logprobs"
+    segments: list[Segment]
+    version: int
+
+
 class RunMidtrain(Message):
     kind: Literal["midtrain"] = "midtrain"
     config: Midtrain
@@ -50,6 +62,7 @@ class Progress(Message):
 class Done(Message):
     kind: Literal["done"] = "done"
     metrics: dict[str, float] = Field(default_factory=dict)
+    logprobs: list[float] | None = None
 
 
 class Failed(Message):
@@ -58,7 +71,7 @@ class Failed(Message):
     bad_input: bool
 
 
-Request = Open | Step | Save | RunMidtrain
+Request = Open | Step | Save | PublishCheckpoints | Logprobs | RunMidtrain
 Response = Progress | Done | Failed
 
 REQUEST: TypeAdapter[Request] = TypeAdapter(Annotated[Request, Field(discriminator="kind")])

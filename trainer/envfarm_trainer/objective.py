@@ -23,6 +23,8 @@ from envfarm_trainer.routers import Routers
 
 # Keeps exp() finite when a token that was all but impossible has become likely.
 _MAX_LOG_RATIO = 30.0
+# JSON has no infinity.
+_IMPOSSIBLE = -1e4
 
 
 class _Row(NamedTuple):
@@ -58,23 +60,40 @@ class Objective:
         means = {name: sums[name] / max(sums["tokens"], 1) for name in ("mismatch_kl", "entropy")}
         return sums | means
 
-    def _micro_batch(self, rows: list[_Row]) -> dict[str, float]:
-        segments = [row.segment for row in rows]
+    @torch.no_grad()
+    def logprobs(self, segments: Sequence[Segment]) -> list[float]:
+        """Of the sampled tokens, in order, as the loss sees them."""
+        found: list[float] = []
+        for segment in segments:
+            distributions, targets, _ = self._forward([segment])
+            logprobs = distributions.gather(1, targets[:, None])[:, 0]
+            found += logprobs.nan_to_num(_IMPOSSIBLE, neginf=_IMPOSSIBLE).tolist()
+        return found
+
+    def _forward(self, segments: Sequence[Segment]) -> tuple[Tensor, Tensor, Tensor]:
+        """Each sampled token's distribution, the token, and how many of them each segment has."""
         inputs, predicts, targets = next_token_batch(
             [s.token_ids for s in segments], [s.loss_mask for s in segments], self._model.device
         )
         with self._routers.replaying(self._routes(segments, inputs)):
             logits = self._model(input_ids=inputs, logits_to_keep=predicts, use_cache=False).logits
-        settings = logits.new_tensor([(row.segment.temperature, row.weight) for row in rows])
-        temperatures, weights = settings.repeat_interleave(predicts.sum(1), dim=0).unbind(1)
-        distributions = (logits / temperatures[:, None]).log_softmax(-1)
+        counts = predicts.sum(1)
+        temperatures = logits.new_tensor([s.temperature for s in segments]).repeat_interleave(
+            counts
+        )
+        return (logits / temperatures[:, None]).log_softmax(-1), targets, counts
+
+    def _micro_batch(self, rows: list[_Row]) -> dict[str, float]:
+        segments = [row.segment for row in rows]
+        distributions, targets, counts = self._forward(segments)
+        weights = distributions.new_tensor([row.weight for row in rows]).repeat_interleave(counts)
         logprobs = distributions.gather(1, targets[:, None])[:, 0]
         sampled = [q for s in segments for q in compress(s.logprobs[1:], s.loss_mask[1:])]
-        log_ratios = (logprobs.detach() - logits.new_tensor(sampled)).clamp(max=_MAX_LOG_RATIO)
+        log_ratios = (logprobs.detach() - logprobs.new_tensor(sampled)).clamp(max=_MAX_LOG_RATIO)
         ratios = log_ratios.exp().clamp(max=self._config.max_importance_ratio)
         loss = -(weights * ratios * logprobs).sum()
         if loss.requires_grad:
-            loss.backward()
+            loss.backward()  # type: ignore[no-untyped-call]
         return {
             "loss": loss.item(),
             "mismatch_kl": (log_ratios.expm1() - log_ratios).sum().item(),

@@ -13,6 +13,7 @@ from envfarm.processes import tethered
 from envfarm_trainer import messages
 
 _STDERR_TAIL_BYTES = 8192
+_MAX_RESPONSE_BYTES = 16 << 20
 
 
 class TrainingProcess:
@@ -34,6 +35,7 @@ class TrainingProcess:
                 stderr=asyncio.subprocess.PIPE,
                 env=os.environ | limits,
                 start_new_session=True,
+                limit=_MAX_RESPONSE_BYTES,
             )
         except OSError as error:
             raise TrainerError(f"cannot start the trainer: {error}") from None
@@ -41,7 +43,7 @@ class TrainingProcess:
 
     async def ask(
         self, request: messages.Request, on_step: Callable[[int, float], None] | None = None
-    ) -> dict[str, float]:
+    ) -> messages.Done:
         async with self._turn:
             try:
                 await self._send(request)
@@ -54,7 +56,7 @@ class TrainingProcess:
                 raise
         if isinstance(response, messages.Failed):
             raise (InputError if response.bad_input else TrainerError)(response.message)
-        return response.metrics
+        return response
 
     async def close(self) -> None:
         """Kills the process. Whatever it wrote to disk is atomic, so it needs no warning."""

@@ -17,21 +17,26 @@ class _Worker:
 
     def serve(self, request: messages.Request) -> None:
         try:
-            self._send(messages.Done(metrics=self._run(request) or {}))
+            self._send(self._run(request))
         except EnvfarmError as error:
             self._send(messages.Failed(message=str(error), bad_input=isinstance(error, InputError)))
 
-    def _run(self, request: messages.Request) -> dict[str, float] | None:
+    def _run(self, request: messages.Request) -> messages.Done:
         match request:
             case messages.Open():
                 self._learner = Learner(request.setup)
             case messages.Step():
-                return self._learner.step(request.rollouts)
+                return messages.Done(metrics=self._learner.step(request.rollouts))
             case messages.Save():
                 self._learner.save(request.directory)
+            case messages.PublishCheckpoints():
+                self._learner.publish_checkpoints(request.dtype)
+            case messages.Logprobs():
+                logprobs = self._learner.logprobs(request.segments, request.version)
+                return messages.Done(logprobs=logprobs)
             case messages.RunMidtrain():
                 midtraining.train(request.config, request.corpus, request.directory, self._report)
-        return None
+        return messages.Done()
 
     def _report(self, step: int, loss: float) -> None:
         self._send(messages.Progress(step=step, loss=loss))

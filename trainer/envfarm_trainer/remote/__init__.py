@@ -1,0 +1,1 @@
+"""The `vllm:` and `sglang:` policies: tokens sampled by inference engines, over HTTP."""
