@@ -1,0 +1,1 @@
+"""The embedded sampler against batched `generate`: `python -m benchmarks.sampler`."""
