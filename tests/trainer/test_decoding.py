@@ -11,7 +11,7 @@ from envfarm.config import Sampling
 from envfarm.errors import InputError, PolicyError
 from envfarm_trainer import models, weights
 from envfarm_trainer.completion import Completion
-from envfarm_trainer.decoding import attention, choice, padded, protocol
+from envfarm_trainer.decoding import attention, choice, padded, protocol, tiles
 from envfarm_trainer.decoding.padded import PaddedDecoder
 from envfarm_trainer.decoding.paged import PagedDecoder
 from envfarm_trainer.decoding.scheduler import Scheduler
@@ -91,8 +91,8 @@ def assert_exact(turns, folder, device="cpu", tolerance=1e-4):
 @pytest.fixture
 def small_pieces(monkeypatch):
     monkeypatch.setattr(protocol, "PREFILL_TOKENS", 30)
-    monkeypatch.setattr(attention, "_TILE_QUERIES", 12)
-    monkeypatch.setattr(attention, "_CPU_TILE_BYTES", 20_000)
+    monkeypatch.setattr(tiles, "_TILE_QUERIES", 12)
+    monkeypatch.setattr(tiles, "_CPU_TILE_BYTES", 8000)
 
 
 @pytest.fixture
@@ -120,6 +120,24 @@ def test_each_paged_family_is_exact(tmp_path, small_pieces, family):
     engine = start(tmp_path, family)
     assert isinstance(engine._decoder, PagedDecoder)
     assert_exact(play(engine), tmp_path)
+
+
+def test_decoding_turns_read_what_they_share_once(tmp_path, small_pieces, monkeypatch):
+    gathered, in_parts = [], attention._attend_in_parts
+
+    def spy(queries, keys, values, parts, scaling):
+        gathered[:] = [(len(part.queries), len(part.keys)) for part in parts if part.mask is None]
+        return in_parts(queries, keys, values, parts, scaling)
+
+    monkeypatch.setattr(attention, "_attend_in_parts", spy)
+    system, tasks = [*range(32)], [[*range(40, 60)], [*range(70, 110)]]
+    contexts = [system + task for task in tasks for _ in range(2)] + [[*system, 1], [2] * 20]
+    turns = [Completion(each, 9, Random(n), rollout=n) for n, each in enumerate(contexts)]
+    engine = start(tmp_path)
+    while not turns[0].done:
+        engine.step(turns)
+    assert sorted(gathered) == [(2, 16), (2, 32), (5, 32)]
+    assert_exact(turns, tmp_path)
 
 
 @pytest.mark.heavy

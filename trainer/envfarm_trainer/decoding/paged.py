@@ -13,9 +13,11 @@ from transformers import PreTrainedModel
 
 from envfarm_trainer.completion import Completion
 from envfarm_trainer.decoding import protocol
-from envfarm_trainer.decoding.attention import IMPLEMENTATION, Indices, Pass, Store, slots
+from envfarm_trainer.decoding.attention import IMPLEMENTATION, Pass
 from envfarm_trainer.decoding.pages import PAGE_TOKENS
-from envfarm_trainer.decoding.scheduler import Chunk, Scheduler, length
+from envfarm_trainer.decoding.scheduler import Chunk, Scheduler
+from envfarm_trainer.decoding.store import Store
+from envfarm_trainer.decoding.tiles import send
 from envfarm_trainer.routers import Routers
 
 _log = logging.getLogger("envfarm.sampler")
@@ -50,18 +52,17 @@ class PagedDecoder:
         chunks = self._scheduler.plan(turns)
         self._grow(self._scheduler.pages.extent)
         logits = self._forward(chunks)
-        ready = [chunk for chunk in chunks if chunk.end == length(chunk.turn)]
+        ready = [chunk for chunk in chunks if chunk.last]
         for chunk in ready if self._routers else ():
             # A token keeps the routes of the pass that led to a log-prob, even if it is read again.
-            new = slots(chunk.pages, chunk.turn.routed, chunk.end)
-            chunk.turn.routes += self._routes[new].tobytes()
+            chunk.turn.routes += self._routes.take(chunk.slots(chunk.turn.routed), 0).tobytes()
             chunk.turn.routed = chunk.end
         return [chunk.turn for chunk in ready], logits
 
     @cached_property
     def _bound(self) -> int:
         """In pages. A pass of one token shows what a token takes."""
-        self._forward([Chunk(Completion([0], 1, Random(0)), [0], 0, [0])])
+        self._forward([Chunk(Completion([0], 1, Random(0)), [0], 0, 1, [0], last=True)])
         return self._cache_bytes // (self._store.token_bytes * PAGE_TOKENS)
 
     def _grow(self, pages: int) -> None:
@@ -80,25 +81,25 @@ class PagedDecoder:
 
     def _forward(self, chunks: list[Chunk]) -> Tensor:
         step = Pass(chunks, self._store, self._own_attention, self._device)
-        ids = step.send([token for chunk in chunks for token in chunk.tokens])[None]
+        ids = send([token for chunk in chunks for token in chunk.tokens], self._device)[None]
         positions = [position for chunk in chunks for position in range(chunk.start, chunk.end)]
         ends = zip(accumulate(len(chunk.tokens) for chunk in chunks), chunks, strict=True)
-        last = [end - 1 for end, chunk in ends if chunk.end == length(chunk.turn)]
+        last = [end - 1 for end, chunk in ends if chunk.last]
         with self._routers.recording() as chosen:
             logits: Tensor = self._model(
                 input_ids=ids,
-                position_ids=step.send(positions)[None],
+                position_ids=send(positions, self._device)[None],
                 # With no mask, transformers would wait for the device to look for packed rows.
                 attention_mask=torch.ones_like(ids, dtype=torch.bool),
                 use_cache=False,
-                logits_to_keep=step.send(last),
+                logits_to_keep=send(last, self._device),
                 paged=step,
             ).logits
         if chosen:
             self._keep_routes(step.slots, torch.stack(chosen, dim=1))
         return logits[0]
 
-    def _keep_routes(self, where: Indices, routes: Tensor) -> None:
+    def _keep_routes(self, where: list[int], routes: Tensor) -> None:
         if len(self._routes) < self._store.slots:
             self._routes = np.resize(self._routes, (self._store.slots, *routes.shape[1:]))
         self._routes[where] = routes.cpu().numpy()

@@ -5,8 +5,7 @@ So the first turn always advances, and one that lost pages just reads those toke
 """
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from envfarm_trainer.completion import Completion
 from envfarm_trainer.decoding.pages import PAGE_TOKENS, Chain, Pages, pages_for
@@ -15,18 +14,23 @@ from envfarm_trainer.decoding.pages import PAGE_TOKENS, Chain, Pages, pages_for
 _OPENINGS_KEPT = 8
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Chunk(NamedTuple):
     """Tokens to feed at positions `start` to `end`. `pages` hold them and all before them."""
 
     turn: Completion
     tokens: list[int]
     start: int
+    end: int
     pages: list[int]
+    last: bool
+    """It reaches the end of the turn, so a token can be sampled."""
 
-    @property
-    def end(self) -> int:
-        return self.start + len(self.tokens)
+    def slots(self, start: int) -> list[int]:
+        """Where the tokens from that position on lie in the store."""
+        return [
+            self.pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
+            for position in range(start, self.end)
+        ]
 
 
 def length(turn: Completion) -> int:
@@ -57,11 +61,8 @@ class Scheduler:
                 self._make_room(chain, len(unread), later=chains[place + 1 :])
                 unread = unread[: self.pages.room(chain)]
             if unread:
-                chunks.append(Chunk(turn, unread, len(chain.tokens), chain.pages))
-                self.pages.extend(chain, unread)
+                chunks.append(self._feed(turn, chain, unread))
                 budget -= len(unread) if len(unread) > 1 else 0
-                if turn in self._opening and len(chain.tokens) == length(turn):
-                    self._keep_opening(turn, chain)
         return chunks
 
     def release(self, rollout: Hashable) -> None:
@@ -101,6 +102,13 @@ class Scheduler:
         tokens = turn.context + turn.token_ids
         self.pages.adopt(chain, tokens[:-1])
         return tokens[len(chain.tokens) : len(chain.tokens) + budget]
+
+    def _feed(self, turn: Completion, chain: Chain, tokens: list[int]) -> Chunk:
+        start, end = len(chain.tokens), len(chain.tokens) + len(tokens)
+        self.pages.extend(chain, tokens)
+        if (last := end == length(turn)) and turn in self._opening:
+            self._keep_opening(turn, chain)
+        return Chunk(turn, tokens, start, end, chain.pages, last)
 
     def _keep_opening(self, turn: Completion, chain: Chain) -> None:
         self._opening.remove(turn)
