@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from envfarm.formats.task_set import TaskSet
     from envfarm.grading.attempt import Attempt
     from envfarm.grading.grader import Grader
+    from envfarm.harness.tool import Tool, ToolContext, ToolError
     from envfarm.task import Task
 
 __all__ = [
@@ -28,6 +29,9 @@ __all__ = [
     "Score",
     "Task",
     "TaskSet",
+    "Tool",
+    "ToolContext",
+    "ToolError",
 ]
 
 _MODULES = {
@@ -42,6 +46,9 @@ _MODULES = {
     "Score": "episode",
     "Task": "task",
     "TaskSet": "formats.task_set",
+    "Tool": "harness.tool",
+    "ToolContext": "harness.tool",
+    "ToolError": "harness.tool",
 }
 
 if not TYPE_CHECKING:

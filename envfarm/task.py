@@ -22,6 +22,7 @@ from pydantic_core import to_jsonable_python
 
 from envfarm import plugins
 from envfarm.config import Tag, VmDisk, VmMemory
+from envfarm.config.harness import SystemPrompt, ToolList
 from envfarm.files import File, Tree, digest
 from envfarm.inputs import Strict, matching
 from envfarm.network_rules import AllowList
@@ -30,6 +31,8 @@ WORKSPACE = "/workspace"
 TESTS = "/tests"
 
 TREES = ("workspace", "tests", "solution")
+# So that a task which does not use them keeps its digest.
+_HASHED_IF_SET = ("tools", "system_prompt", "linter")
 
 Carry = Literal["files", "disk", "live", "machine"]
 _Content = str | bytes | File | Mapping[str, object]
@@ -135,6 +138,16 @@ class TaskSettings(Strict):
     visible: list[Annotated[str, Field(max_length=1000), AfterValidator(_as_pattern)]] = Field(
         default_factory=list, max_length=1000
     )
+    tools: ToolList | None = None
+    system_prompt: SystemPrompt | None = None
+    linter: ShellCommand | None = None
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _from_classes(cls, value: Any) -> Any:
+        if not isinstance(value, list | tuple):
+            return value
+        return [plugins.name_of("tools", v) if isinstance(v, type) else v for v in value]
 
     @field_validator("setup", mode="before", json_schema_input_type=str | list[str])
     @classmethod
@@ -195,12 +208,16 @@ class Task(TaskSettings):
             services: Sequence[Service | Mapping[str, object]] = ...,
             network: Network | Mapping[str, str | Sequence[str]] = ...,
             visible: Sequence[str] = ...,
+            tools: Sequence[str | type[BaseModel]] | None = ...,
+            system_prompt: str | None = ...,
+            linter: str | None = ...,
         ) -> None: ...
 
     @property
     def digest(self) -> str:
         """A hash of all that a policy or a grader works from."""
-        settings = self.model_dump(exclude={"name", "tags", "visible", *TREES})
+        unset = (key for key in _HASHED_IF_SET if getattr(self, key) is None)
+        settings = self.model_dump(exclude={"name", "tags", "visible", *TREES, *unset})
         plain = to_jsonable_python(settings, bytes_mode="hex", fallback=repr)
         content = json.dumps([plain, digest(self.workspace), digest(self.tests)], sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar, NoReturn
 
 from envfarm.policy.protocol import Call
+from envfarm.policy.scripted import AuthorsCall
 from envfarm.task import Task
 
 
@@ -32,7 +33,7 @@ class Hack(ABC):
     async def call(self, tool: str, /, **args: Any) -> str:
         """Makes one tool call and returns its output. Raises if the call or its command fails."""
         # As a model's would be, so that what cannot be stored is the hack's own fault.
-        return await self._act(Call(tool, json.loads(json.dumps(args))))
+        return await self._act(AuthorsCall(tool, json.loads(json.dumps(args))))
 
     def skip(self, reason: str) -> NoReturn:
         """Says that the hack does not apply to this task. Nothing is graded."""

@@ -156,11 +156,11 @@ class VM:
                 return bytes(data)
 
     async def write(self, path: str, data: bytes) -> None:
-        """Creates missing folders, and keeps the mode of a file that exists."""
+        """Creates missing folders. A file that exists keeps its mode, and outlives a full disk."""
         for offset in range(0, max(len(data), 1), CHUNK_BYTES):
             chunk = data[offset : offset + CHUNK_BYTES]
             await self.link.call_as_user(
-                "write", chunk, path=self.absolute(path), append=offset > 0
+                "write", chunk, path=self.absolute(path), offset=offset, size=len(data)
             )
 
     def ssh(

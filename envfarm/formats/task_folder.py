@@ -39,7 +39,7 @@ def is_task_folder(folder: Path) -> bool:
 
 
 def load_task_folder(folder: Path) -> Task:
-    """Its `image` and its graders' files are still relative to the folder."""
+    """Its `image` and its plugins' files are still relative to the folder."""
     _refuse_near_misses(folder)
     for part in (SETTINGS, INSTRUCTION):
         trees.refuse_a_link_out(folder / part, folder)
@@ -89,7 +89,7 @@ def _write(task: Task, folder: Path) -> None:
     settings: dict[str, Any] = {"format": task.format, "image": _copy_image(task.image, folder)}
     keys = TaskSettings.model_fields.keys() - settings.keys()
     settings |= task.model_dump(include=keys, exclude_defaults=True)
-    _copy_plugins(settings["graders"], folder)
+    _copy_plugins(settings, folder)
     for name in TREES:
         trees.write_tree(folder / name, tree := getattr(task, name))
         if trees.with_runnable_scripts(tree) != tree:
@@ -119,13 +119,20 @@ def _copy_image(image: str, folder: Path) -> str:
     return image_names.with_path(image, str(place / source.relative_to(context)))
 
 
-def _copy_plugins(graders: list[dict[str, Any]], folder: Path) -> None:
+def _copy_plugins(settings: dict[str, Any], folder: Path) -> None:
     copied: dict[str, Path] = {}
-    for grader in graders:
-        if plugins.is_file_reference(grader["type"]):
-            file, _, attribute = grader["type"].rpartition(":")
-            source = Path(file)
-            if copied.setdefault(source.name, source) != source:
-                raise ValueError(f"graders: two files are called {source.name}")
-            shutil.copyfile(source, folder / source.name)
-            grader["type"] = f"{source.name}:{attribute}"
+
+    def copy(key: str, name: str) -> str:
+        if not plugins.is_file_reference(name):
+            return name
+        file, _, attribute = name.rpartition(":")
+        source = Path(file)
+        if copied.setdefault(source.name, source) != source:
+            raise ValueError(f"{key}: two files are called {source.name}")
+        shutil.copyfile(source, folder / source.name)
+        return f"{source.name}:{attribute}"
+
+    for grader in settings["graders"]:
+        grader["type"] = copy("graders", grader["type"])
+    if "tools" in settings:
+        settings["tools"] = [copy("tools", tool) for tool in settings["tools"]]

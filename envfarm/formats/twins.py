@@ -5,21 +5,22 @@ from pathlib import Path
 from envfarm import image_names, plugins
 from envfarm.farm.images import content_digest, file_digest
 from envfarm.inputs import unreadable
-from envfarm.task import GraderSpec, Task
+from envfarm.task import Task
 
 
 def problem_digest(task: Task) -> str:
-    """An image or a grader in a file counts by its content, and not by its path."""
+    """An image or a plugin in a file counts by its content, and not by its path."""
     image = content_digest(task.image) if image_names.local_path(task.image) else task.image
-    graders = [_by_content(spec) for spec in task.graders]
-    return task.model_copy(update={"image": image, "graders": graders}).digest
+    graders = [spec.model_copy(update={"type": _by_content(spec.type)}) for spec in task.graders]
+    tools = task.tools and [_by_content(tool) for tool in task.tools]
+    return task.model_copy(update={"image": image, "graders": graders, "tools": tools}).digest
 
 
-def _by_content(spec: GraderSpec) -> GraderSpec:
-    if not plugins.is_file_reference(spec.type):
-        return spec
-    file, _, attribute = spec.type.rpartition(":")
+def _by_content(plugin: str) -> str:
+    if not plugins.is_file_reference(plugin):
+        return plugin
+    file, _, attribute = plugin.rpartition(":")
     try:
-        return spec.model_copy(update={"type": f"{file_digest(Path(file))}:{attribute}"})
+        return f"{file_digest(Path(file))}:{attribute}"
     except OSError as error:
         raise unreadable(Path(file), error) from None

@@ -4,10 +4,21 @@ import os
 import time
 from collections.abc import Callable
 
-from envfarm.guest import editing, files, inventory, protocol, search, trees, users
+from envfarm.guest import (
+    editing,
+    files,
+    inventory,
+    protocol,
+    reading,
+    search,
+    sources,
+    trees,
+    users,
+)
 from envfarm.guest.caller import Caller, Deferred, Immediate
 from envfarm.guest.commands import Commands
 from envfarm.guest.groups import Groups
+from envfarm.guest.jobs import Jobs
 from envfarm.guest.loop import READ, Loop
 from envfarm.guest.network import Network
 from envfarm.guest.port import Port
@@ -31,22 +42,25 @@ class Agent:
         self._processes = Processes(self._loop, groups)
         commands, streams = Commands(self._loop, self._processes), Streams(self._loop)
         sessions, network = Sessions(self._processes, streams), Network(self._loop, streams)
-        self._stateful = (commands, sessions, network, streams)
+        self._commands, self._jobs = commands, Jobs(self._loop, self._processes)
+        self._stateful = (commands, self._jobs, sessions, network, streams)
         self._immediate: dict[str, Immediate] = {
             "ping": lambda: ({}, b""),
             "wake": self._wake,
             "sync": self._sync,
-            "kill": commands.kill,
+            "kill": self._kill,
             "kill_all": self._processes.kill_all,
             "adopt": self._processes.adopt,
             "start_service": commands.start_service,
             "service_status": commands.service_status,
             "read": files.read,
+            "read_lines": reading.read_lines,
             "write": files.write,
             "edit": editing.edit,
             "list": files.list_directory,
             "glob": search.find_paths,
             "grep": search.find_lines,
+            "sources": sources.find_sources,
             "inventory": inventory.list_files,
             "put": trees.put,
             "hand_over": users.hand_over,
@@ -61,6 +75,9 @@ class Agent:
             "hold": self._hold,
             "exec": commands.start,
             "resume": commands.resume,
+            "start_job": self._jobs.start,
+            "poll_job": self._jobs.poll,
+            "stop_job": self._jobs.stop,
             "receive": streams.receive,
             "send": streams.send,
             **sessions.deferred,
@@ -108,6 +125,11 @@ class Agent:
         self._port.outlast_snapshot()
         self._loop.watch(self._port.descriptor, READ, self._serve_request)
         self._serve_request()
+
+    def _kill(self, target: int) -> Reply:
+        """The host will wait no longer for that call."""
+        self._jobs.release(target)
+        return self._commands.kill(target)
 
     def _wake(self, data: bytes) -> Reply:
         if self._reseed:

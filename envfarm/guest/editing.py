@@ -1,49 +1,144 @@
-"""Replaces text in a file, in one call. It works on bytes, so all else stays as it was."""
+"""Replaces text in a file of any size, in one call.
+
+It splices bytes into the file itself, so all other bytes stay, and so do its owner and its links.
+"""
 
 import errno
 import os
+import stat
+from bisect import bisect_left
+from contextlib import suppress
+from itertools import chain, repeat
+from typing import NamedTuple
 
-from envfarm.guest.files import open_sized, read_up_to, write_all
+from envfarm.guest.files import open_sized, read_up_to, reserve, write_all
 from envfarm.guest.protocol import Reply
+from envfarm.guest.text import BLOCK_BYTES, Text, with_lf
+
+_MOST_MATCHES = 10
+
+
+class _Match(NamedTuple):
+    offset: int
+    """In bytes."""
+    exact: str
+
+
+class _Search:
+    """Finds the lines on which `wanted` starts, and the place of the first."""
+
+    def __init__(self, text: Text, wanted: str) -> None:
+        self.lines: list[int] = []
+        self.first = _Match(0, "")
+        self.crlf_lead = 0
+        """How many more lines end in CRLF than in LF."""
+        # The end of one piece is searched again with the next, as a match may span them.
+        exact = plain = ""
+        offset, line = text.start, 1
+        for piece in text:
+            kept = _index_in(exact, plain, done := max(len(plain) - len(wanted) + 1, 0))
+            offset, line = (
+                offset + len(text.encode(exact[:kept])),
+                line + plain.count("\n", 0, done),
+            )
+            fresh = with_lf(piece.shown)
+            self.crlf_lead += 2 * (len(piece.shown) - len(fresh)) - fresh.count("\n")
+            exact, plain = exact[kept:] + piece.exact, plain[done:] + fresh
+            at = -1
+            while (at := plain.find(wanted, at + 1)) >= 0:
+                if not self.lines:
+                    start, end = _index_in(exact, plain, at), at + len(wanted)
+                    found = exact[start : _index_in(exact, plain, end)]
+                    self.first = _Match(offset + len(text.encode(exact[:start])), found)
+                self.lines.append(line + plain.count("\n", 0, at))
+                if len(self.lines) > _MOST_MATCHES:
+                    return
 
 
 def edit(path: str, split: int, max_bytes: int, data: bytes) -> Reply:
-    """`data` is the old text and then, from `split` on, the new."""
+    """`data` is the old text and then, from `split` on, the new.
+
+    Replies with the lines on which the old text starts. The file changes if there is exactly one.
+    """
+    old, new = data[:split].decode(), data[split:].decode()
     descriptor, size = open_sized(path, os.O_RDWR)
     try:
         if size > max_bytes:
-            raise OSError(errno.EFBIG, "File too large")
-        before = read_up_to(descriptor, size, 0)
-        write_all(descriptor, after := replace_once(before, data[:split], data[split:]), 0)
-        # Overwriting in place is much cheaper than freeing the file's blocks first.
-        if len(after) < size:
-            os.ftruncate(descriptor, len(after))
+            raise OSError(errno.EFBIG, f"Too large to edit, at over {max_bytes >> 20} MiB")
+        text = Text(descriptor, size)
+        with text.in_time():
+            search = _Search(text, with_lf(old))
+        if len(search.lines) == 1:
+            offset, found = search.first
+            usual = "\r\n" if search.crlf_lead > 0 else "\n"
+            after = text.encode(_replacement(found, old, new, usual, text.is_latin_1))
+            _splice(descriptor, text.size, offset, len(text.encode(found)), after)
     finally:
         os.close(descriptor)
-    return {}, b""
+    return {"lines": search.lines[:_MOST_MATCHES], "more": len(search.lines) > _MOST_MATCHES}, b""
 
 
-def replace_once(data: bytes, old: bytes, new: bytes) -> bytes:
-    # The model sees LF line ends, whatever the file has.
-    text, wanted = _with_lf(data), _with_lf(old)
-    if (start := text.find(wanted)) < 0:
-        raise ValueError("`old` is not in the file. Read the file, and copy the text exactly")
-    if text.find(wanted, start + 1) >= 0:
-        raise ValueError("`old` occurs more than once. Include more of the lines around it")
-    end = start + len(wanted)
-    if crlf_count := len(data) - len(text):
-        start, end = _offset_in(data, text, start), _offset_in(data, text, end)
-        if 2 * crlf_count > data.count(b"\n"):
-            new = _with_lf(new).replace(b"\n", b"\r\n")
-    return data[:start] + new + data[end:]
+def _replacement(found: str, old: str, new: str, usual: str, is_latin_1: bool) -> str:
+    """`new` in the file's style. What it repeats of `old`, at either end, stays as it was found."""
+    if is_latin_1:
+        new_exact = _as_strays(new)
+    elif found == old and usual == "\n":
+        return new
+    else:
+        new_exact = new
+    if with_lf(old) == with_lf(new):
+        return new_exact
+    head = tail = 0
+    if "\r" not in old + new:
+        head = _shared_start(old, new)
+        tail = _shared_start(old[head:][::-1], new[head:][::-1])
+    old = with_lf(old)
+    start, end = _index_in(found, old, head), _index_in(found, old, len(old) - tail)
+    changed = _with_line_ends(new_exact[head : len(new) - tail], found[start:end], usual)
+    return found[:start] + changed + found[end:]
 
 
-def _with_lf(data: bytes) -> bytes:
-    return data.replace(b"\r\n", b"\n")
+def _shared_start(one: str, other: str) -> int:
+    most = min(len(one), len(other))
+    return bisect_left(range(most), True, key=lambda n: one[: n + 1] != other[: n + 1])
 
 
-def _offset_in(data: bytes, text: bytes, offset: int) -> int:
-    """Maps an offset in `text`, which is `data` with LF line ends, back to `data`."""
-    rest_of_data = data.split(b"\n", text.count(b"\n", 0, offset))[-1]
-    column = offset - (text.rfind(b"\n", 0, offset) + 1)
-    return len(data) - len(rest_of_data) + column
+def _as_strays(new: str) -> str:
+    try:
+        return new.encode("latin-1").decode("ascii", "surrogateescape")
+    except UnicodeEncodeError as error:
+        character = new[error.start]
+        raise OSError(errno.EILSEQ, f"The file is Latin-1, which has no {character!r}") from None
+
+
+def _with_line_ends(new: str, replaced: str, usual: str) -> str:
+    """Each line ends as the one in its place did, and further lines as most of the file's do."""
+    had = ("\r\n" if line.endswith("\r") else "\n" for line in replaced.split("\n")[:-1])
+    *lines, last = new.split("\n")
+    pairs = zip(lines, chain(had, repeat(usual)), strict=False)
+    return "".join(line + ("\n" if line.endswith("\r") else end) for line, end in pairs) + last
+
+
+def _index_in(exact: str, plain: str, index: int) -> int:
+    """Maps an index in `plain`, which is `exact` with LF line ends, back to `exact`."""
+    if len(exact) == len(plain):
+        return index
+    rest = exact.split("\n", plain.count("\n", 0, index))[-1]
+    return len(exact) - len(rest) + index - (plain.rfind("\n", 0, index) + 1)
+
+
+def _splice(descriptor: int, size: int, start: int, length: int, data: bytes) -> None:
+    """Nothing is overwritten until the disk has given all the room that is needed."""
+    end, shift = start + length, len(data) - length
+    mode = reserve(descriptor, start, size + shift if shift else end).st_mode
+    offsets = range(end, size if shift else end, BLOCK_BYTES)
+    for offset in reversed(offsets) if shift > 0 else offsets:
+        block = read_up_to(descriptor, min(BLOCK_BYTES, size - offset), offset)
+        write_all(descriptor, block, offset + shift)
+    write_all(descriptor, data, start)
+    if shift < 0:
+        os.ftruncate(descriptor, size + shift)
+    if mode & (stat.S_ISUID | stat.S_ISGID):
+        # A user's write clears these.
+        with suppress(PermissionError):
+            os.fchmod(descriptor, mode)

@@ -8,6 +8,9 @@ from io import BufferedReader
 
 from envfarm.guest.protocol import Reply
 
+# What a file in /sys claims to hold, in no block.
+_PAGE_BYTES = 4096
+
 
 def open_sized(path: str, flags: int) -> tuple[int, int]:
     """A descriptor, and the file's size. Under emulation, a file object costs more than its I/O."""
@@ -52,11 +55,34 @@ def write_all(descriptor: int, data: bytes, offset: int) -> None:
         data, offset = data[written:], offset + written
 
 
-def write(path: str, append: bool, data: bytes = b"") -> Reply:
+def reserve(descriptor: int, start: int, end: int) -> os.stat_result:
+    """Makes sure that this range can be written. If the disk is full, the file stays as it was."""
+    status = os.fstat(descriptor)
+    has_holes = status.st_blocks * 512 < status.st_size and status.st_size > _PAGE_BYTES
+    if end > start and (end > status.st_size or has_holes):
+        try:
+            os.posix_fallocate(descriptor, start, end - start)
+        except OSError as error:
+            # Any other error is from a file system that cannot reserve.
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                os.ftruncate(descriptor, status.st_size)
+                raise
+    return status
+
+
+def write(path: str, offset: int, size: int, data: bytes = b"") -> Reply:
+    """One chunk of `size` bytes. The first gets room for all, if there is content to lose."""
     if not os.path.lexists(parent := os.path.dirname(path)):
         os.makedirs(parent)
-    with open(path, "ab" if append else "wb", opener=open_regular) as file:
-        file.write(data)
+    descriptor, old_size = open_sized(path, os.O_WRONLY | os.O_CREAT)
+    try:
+        if old_size and not offset:
+            reserve(descriptor, 0, size)
+        write_all(descriptor, data, offset)
+        if size < old_size:
+            os.ftruncate(descriptor, size)
+    finally:
+        os.close(descriptor)
     return {}, b""
 
 

@@ -12,8 +12,9 @@ from envfarm.guest.groups import Groups
 from envfarm.guest.loop import READ, Loop
 from envfarm.guest.protocol import Reply
 
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _ENVIRONMENT = {
-    "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+    "PATH": DEFAULT_PATH,
     "HOME": "/root",
     "USER": "root",
     "LOGNAME": "root",
@@ -119,6 +120,21 @@ class Processes:
             # It may not have joined its group yet.
             os.kill(process.pid, signal.SIGKILL)
             self._groups.kill(process.group)
+
+    def kill_group(self, process: Process) -> None:
+        """Like `kill`, and also ends what a process has left behind."""
+        if process in self._running:
+            self.kill(process)
+        elif self.is_alive(process):
+            self._groups.kill(process.group)
+
+    def is_alive(self, process: Process) -> bool:
+        """Whether it runs, or anything that it started."""
+        if process in self._running:
+            return True
+        if process.group in self._callers_groups and self._groups.remove(process.group):
+            del self._callers_groups[process.group]
+        return process.group in self._callers_groups
 
     def kill_all(self) -> Reply:
         self._groups.kill(None)

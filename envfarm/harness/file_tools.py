@@ -1,20 +1,27 @@
 """Tools that read and change one file. The agent serves them without starting a process."""
 
-import errno
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
-from envfarm.harness.tool import MAX_OUTPUT_CHARS, Tool, ToolContext, ToolError
+from envfarm.farm.line import parse
+from envfarm.harness.misses import explain_miss
+from envfarm.harness.tool import Tool, ToolContext, ToolError
+from envfarm.harness.viewing import numbered_lines as numbered_lines
+from envfarm.harness.viewing import view
 
 MAX_FILE_BYTES = 4 << 20
-_MAX_LINE_CHARS = 2000
+"""The most that a tool brings to the host whole."""
+_MAX_EDITED_BYTES = 256 << 20
 
 FilePath = Annotated[
     str, Field(min_length=1, max_length=4096, description="Relative to the workspace, or absolute.")
 ]
+
+
+class _Matches(BaseModel):
+    lines: list[int] = Field(max_length=100)
+    more: bool
 
 
 class ReadFile(Tool):
@@ -26,11 +33,7 @@ class ReadFile(Tool):
     limit: int = Field(default=2000, ge=1, description="The most lines to show.")
 
     async def run(self, context: ToolContext) -> str:
-        with _naming_the_limit(self.path):
-            data = await context.vm.read(self.path, max_bytes=MAX_FILE_BYTES)
-        if b"\0" in data:
-            raise ToolError(f"{self.path} is a binary file of {len(data)} bytes.")
-        return numbered_lines(data, max(self.offset, 1), self.limit)
+        return (await view(context.vm, self.path, max(self.offset, 1), self.limit)).numbered()
 
 
 class WriteFile(Tool):
@@ -56,39 +59,27 @@ class EditFile(Tool):
     async def run(self, context: ToolContext) -> str:
         if self.old == self.new:
             raise ToolError("`old` and `new` are the same.")
-        old, new, path = self.old.encode(), self.new.encode(), context.vm.absolute(self.path)
-        with _naming_the_limit(self.path):
-            await context.vm.link.call_as_user(
-                "edit", old + new, path=path, split=len(old), max_bytes=MAX_FILE_BYTES
+        old, new, vm = self.old.encode(), self.new.encode(), context.vm
+        if len(old) + len(new) > MAX_FILE_BYTES:
+            raise ToolError(f"`old` and `new` are over {MAX_FILE_BYTES >> 20} MiB together.")
+        header, _ = await vm.link.call_as_user(
+            "edit",
+            old + new,
+            path=vm.absolute(self.path),
+            split=len(old),
+            max_bytes=_MAX_EDITED_BYTES,
+        )
+        matches = parse(_Matches, header)
+        if len(matches.lines) == 1:
+            return f"Edited {self.path}."
+        if matches.lines:
+            lines = ", ".join(map(str, matches.lines)) + " and more" * matches.more
+            raise ToolError(
+                f"{self.path}: `old` occurs more than once, at lines {lines}."
+                " Include more of the lines around it."
             )
-        return f"Edited {self.path}."
-
-
-@contextmanager
-def _naming_the_limit(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno == errno.EFBIG:
-            raise ToolError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB. Use shell.") from None
-        raise
-
-
-def numbered_lines(data: bytes, first: int, limit: int) -> str:
-    if not data:
-        return "The file is empty."
-    text = data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
-    lines = text.removesuffix("\n").split("\n")
-    if first > len(lines):
-        raise ToolError(f"The file has only {len(lines)} lines.")
-    shown, room = [], MAX_OUTPUT_CHARS
-    for number, line in enumerate(lines[first - 1 : first - 1 + limit], first):
-        if len(line) > _MAX_LINE_CHARS:
-            line = f"{line[:_MAX_LINE_CHARS]}[... {len(line) - _MAX_LINE_CHARS} characters cut]"
-        numbered = f"{number}\t{line}"
-        if (room := room - len(numbered) - 1) < 0:
-            break
-        shown.append(numbered)
-    if (following := first + len(shown)) <= len(lines):
-        shown.append(f"[The file has {len(lines)} lines. Go on with offset={following}.]")
-    return "\n".join(shown)
+        try:
+            hint = await explain_miss(vm, self.path, self.old)
+        except ToolError as error:
+            hint = str(error)
+        raise ToolError(f"{self.path}: `old` is not in the file. {hint}")

@@ -1,8 +1,7 @@
 """What a run's config and a task make of the harness: the prompt and the tools."""
 
-from dataclasses import dataclass, field
-
 from envfarm.config.harness import HarnessConfig
+from envfarm.harness.tool_set import BUILT_IN, ToolSet, choose
 from envfarm.harness.toolbox import Toolbox
 from envfarm.policy.models import Models
 from envfarm.task import Task
@@ -13,18 +12,28 @@ SYSTEM_PROMPT = (
 )
 
 
-@dataclass(frozen=True)
 class Harness:
-    config: HarnessConfig = field(default_factory=HarnessConfig)
-    models: Models | None = None
+    """Making one raises `InputError` if the config's tools cannot be had."""
+
+    def __init__(self, config: HarnessConfig | None = None, models: Models | None = None) -> None:
+        self.config = config or HarnessConfig()
+        self._models = models
+        self._default = choose(self.config.tools, BUILT_IN, "harness.tools")
 
     def check(self, task: Task) -> None:
         """Raises `InputError`, which names the key, if the task's tools cannot be had."""
+        self._tools(task)
 
     def system_prompt(self, task: Task, workspace: str) -> str:
+        if own := task.system_prompt or self.config.system_prompt:
+            # Not `format`, as a prompt may show JSON.
+            return own.replace("{workspace}", workspace)
         network = "" if task.network.rollout else " with no network"
         return SYSTEM_PROMPT.format(network=network, workspace=workspace)
 
     def toolbox(self, task: Task) -> Toolbox:
         """For one episode."""
-        return Toolbox(self.models)
+        return Toolbox(self._models, self._tools(task), task)
+
+    def _tools(self, task: Task) -> ToolSet:
+        return choose(task.tools, self._default, "tools")

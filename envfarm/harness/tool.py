@@ -1,6 +1,7 @@
 """The tool interface: a pydantic model whose fields are the arguments of a call."""
 
 from abc import abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -8,6 +9,7 @@ from envfarm.farm.vm import VM
 from envfarm.inputs import Strict
 from envfarm.policy.chat import ChatModel
 from envfarm.policy.models import Models
+from envfarm.task import Task
 
 MAX_OUTPUT_CHARS = 16_000
 
@@ -21,6 +23,9 @@ class ToolContext:
     vm: VM
     seconds_left: float
     models: Models | None = None
+    task: Task | None = None
+    tools: Collection[str] = ()
+    """The names of the episode's tools."""
 
     def model(self, name: str) -> ChatModel | None:
         """The model of this name in the run's config, if it has one."""
@@ -31,6 +36,8 @@ class Tool(Strict):
     """The docstring and the fields' descriptions are what the model reads."""
 
     name: ClassVar[str]
+    max_seconds: ClassVar[float] = 300
+    """For a plugin's own code in one call. Time in calls to the VM does not count."""
 
     @abstractmethod
     async def run(self, context: ToolContext) -> str: ...
@@ -43,3 +50,21 @@ class Tool(Strict):
         description = " ".join(parameters.pop("description").split())
         function = {"name": cls.name, "description": description, "parameters": parameters}
         return {"type": "function", "function": function}
+
+
+def shown(output: bytes) -> str:
+    """The guest cuts long output itself. This second cut is for one that lies."""
+    return output[: 2 * MAX_OUTPUT_CHARS].decode(errors="replace")
+
+
+def with_note(output: str, note: str) -> str:
+    separator = "\n" if output and not output.endswith("\n") else ""
+    return f"{output}{separator}[{note}]"
+
+
+def capped(text: str, chars: int = MAX_OUTPUT_CHARS) -> str:
+    """Both ends of a long text, in a form that can be stored."""
+    if len(text) > chars:
+        cut = f"\n[... {len(text) - chars} characters cut ...]\n"
+        text = text[: chars // 2] + cut + text[chars // 2 - chars :]
+    return text.encode(errors="replace").decode()

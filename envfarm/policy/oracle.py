@@ -1,4 +1,4 @@
-"""`oracle` applies a task's solution through the ordinary tools."""
+"""`oracle` applies a task's solution through the built-in tools."""
 
 import base64
 import posixpath
@@ -9,7 +9,7 @@ from shlex import quote
 from envfarm.errors import InputError
 from envfarm.files import File, Tree
 from envfarm.policy.protocol import Call, Conversation, Prompt
-from envfarm.policy.scripted import NoopPolicy, Playback
+from envfarm.policy.scripted import AuthorsCall, NoopPolicy, Playback
 from envfarm.task import Task
 
 _SCRIPT = "solve.sh"
@@ -37,7 +37,8 @@ def _calls(task: Task, workspace: str) -> Iterator[Call]:
     for call in _copy(task.solution | {_SCRIPT: File(data=text)}, _SCRIPT_FOLDER):
         yield replace(call, as_root=True)
     # The shell that runs commands: bash, if the image has it.
-    yield Call("shell", {"command": f'"$0" {_SCRIPT_FOLDER}/{_SCRIPT}', "timeout": _SCRIPT_SECONDS})
+    command = f'"$0" {_SCRIPT_FOLDER}/{_SCRIPT}'
+    yield AuthorsCall("shell", {"command": command, "timeout": _SCRIPT_SECONDS})
 
 
 def _copy(tree: Tree, root: str) -> Iterator[Call]:
@@ -54,9 +55,9 @@ def _copy(tree: Tree, root: str) -> Iterator[Call]:
 
 def _copy_file(path: str, file: File) -> Iterator[Call]:
     try:
-        yield Call("write_file", {"path": path, "content": file.data.decode()})
+        yield AuthorsCall("write_file", {"path": path, "content": file.data.decode()})
     except UnicodeDecodeError:
-        yield Call(
+        yield AuthorsCall(
             "write_file", {"path": _ENCODED, "content": base64.b64encode(file.data).decode()}
         )
         folder = quote(posixpath.dirname(path))
@@ -66,4 +67,4 @@ def _copy_file(path: str, file: File) -> Iterator[Call]:
 
 
 def _shell(command: str) -> Call:
-    return Call("shell", {"command": command})
+    return AuthorsCall("shell", {"command": command})

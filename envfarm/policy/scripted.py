@@ -13,6 +13,10 @@ from envfarm.policy.protocol import Call, Conversation, Prompt, Reply
 from envfarm.task import Task
 
 
+class AuthorsCall(Call):
+    """The oracle's or a hack's. It may use any built-in tool, whatever the task's tool set."""
+
+
 class Playback:
     def __init__(self, turns: Iterable[Sequence[Call]]) -> None:
         self._turns = iter(turns)

@@ -12,6 +12,7 @@ from envfarm.farm.farm import Farm
 from envfarm.grading.attempt import Attempt
 from envfarm.grading.panel import Panel, Scorecard
 from envfarm.grading.score_cache import ScoreCache
+from envfarm.harness.setup import Harness
 from envfarm.policy.oracle import OraclePolicy
 from envfarm.task import Task
 
@@ -31,7 +32,9 @@ async def network_faults(farm: Farm, config: RunConfig, task: Task) -> list[Faul
     task = task.model_copy(update={"network": task.network.model_copy(update=rules)})
     oracle = OraclePolicy("", config.sampling)
     with _listening() as in_rollout:
-        rollout = await roll_out(farm, oracle, config.limits, task, "network", config.seed)
+        rollout = await roll_out(
+            farm, oracle, config.limits, task, "network", config.seed, Harness(config.harness)
+        )
     if rollout.start is None:
         return []
     with _listening() as in_grading:

@@ -12,7 +12,7 @@ from itertools import chain
 from typing import Any, Self
 
 from envfarm.episode import Episode, ToolCall
-from envfarm.harness.toolbox import TOOLS, Submit
+from envfarm.harness.toolbox import Submit, arguments_used
 from envfarm.task import Task
 from envfarm_graders.rubric.changes import changes_of
 from envfarm_graders.rubric.fitting import Piece, fit, shares, size
@@ -72,13 +72,11 @@ def _left_out(shown: Sequence[str], noun: str) -> str:
 
 def _is_action(call: ToolCall) -> bool:
     """A call to no real tool, or one that did not parse, did nothing and may hold any prose."""
-    if call.tool not in TOOLS or call.tool == Submit.name:
-        return False
-    return not call.failed or bool(_known(call))
+    return call.tool != Submit.name and arguments_used(call) is not None
 
 
 def _known(call: ToolCall) -> dict[str, Any]:
-    return {key: value for key, value in call.args.items() if key in TOOLS[call.tool].model_fields}
+    return arguments_used(call) or {}
 
 
 def _arguments(call: ToolCall, in_diff: Mapping[str, bytes]) -> str:
@@ -104,6 +102,6 @@ def _repeats_the_diff(arguments: Mapping[str, Any], in_diff: Mapping[str, bytes]
 
 def _output(call: ToolCall) -> str:
     # The refusal of an unknown argument quotes its name.
-    if call.failed and len(_known(call)) < len(call.args):
+    if call.failed and len(_known(call)) < sum(v is not None for v in call.args.values()):
         return "Error: the call failed."
     return call.output

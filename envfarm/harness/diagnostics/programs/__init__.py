@@ -1,0 +1,1 @@
+"""Programs that run in the guest, on whatever version of Python or Node it has."""
