@@ -10,6 +10,7 @@ from envfarm.config import RunConfig
 from envfarm.episode import Episode
 from envfarm.formats.tasks import load_tasks
 from envfarm.grading.loading import graders_of
+from envfarm.harness.setup import Harness
 from envfarm.runs.rows import read_episodes
 from envfarm.runs.start import Start
 from envfarm.runs.summary import summarise
@@ -31,6 +32,14 @@ def test_a_task_of_format_1_opens_whole_from_a_folder_and_from_jsonl():
     [task], [row] = (TaskSet.load(STORED / name) for name in ("task-1-machine", "tasks-1.jsonl"))
     stored = json.loads((STORED / "tasks-1.jsonl").read_text())
     assert task == row and task.model_dump(mode="json", include=set(stored)) == stored
+
+
+def test_a_task_of_format_1_keeps_its_tools_its_prompt_and_its_linter():
+    [task] = TaskSet.load(STORED / "task-1-tools")
+    names = [schema["function"]["name"] for schema in Harness().toolbox(task).schemas]
+    assert names == ["read_file", "edit_file", "diagnostics", "count_lines", "submit"]
+    assert Harness().system_prompt(task, "/app") == "Work in /app."
+    assert task.linter == 'python3 -I -m pyflakes "$1"'
 
 
 def test_a_seed_generates_the_tasks_that_it_did_for_stored_runs():
