@@ -5,7 +5,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, Field, JsonValue, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import from_json
 
 from envfarm.errors import InputError
@@ -26,18 +35,37 @@ def _encodable(text: str) -> str:
     return text
 
 
+def _from_json_text(value: Any) -> Any:
+    """Columnar data sets keep nested values as JSON in a string."""
+    return from_json(value, allow_inf_nan=False) if isinstance(value, str) else value
+
+
 _Text = Annotated[str, AfterValidator(_encodable)]
+_Object = Annotated[dict[str, JsonValue], BeforeValidator(_from_json_text)]
 
 
 # Data sets carry ids, sources and scores, so these models ignore the keys that they do not use.
 class _Function(BaseModel, allow_inf_nan=False):
     name: str = Field(min_length=1)
-    arguments: dict[str, JsonValue] = Field(default_factory=dict)
+    arguments: _Object = Field(default_factory=dict)
 
-    @field_validator("arguments", mode="before")
-    @classmethod
-    def _from_json_text(cls, value: Any) -> Any:
-        return from_json(value, allow_inf_nan=False) if isinstance(value, str) else value
+
+class _Parameters(BaseModel):
+    properties: dict[str, dict[str, JsonValue]] = Field(default_factory=dict)
+    required: list[str] = Field(default_factory=list)
+
+
+class _Definition(BaseModel):
+    name: _Text = Field(min_length=1)
+    description: _Text = ""
+    parameters: _Parameters = _Parameters()
+
+
+class _Tool(BaseModel):
+    function: _Definition
+
+
+_TOOLS = TypeAdapter(list[_Tool])
 
 
 class _ToolCall(BaseModel):
@@ -48,6 +76,7 @@ class _ToolCall(BaseModel):
 class _Message(BaseModel):
     role: Literal["system", "user", "assistant", "tool"]
     content: _Text = ""
+    reasoning_content: _Text | None = None
     tool_calls: list[_ToolCall] | None = None
 
     @field_validator("content", mode="before")
@@ -71,6 +100,18 @@ class _Message(BaseModel):
 class _Row(BaseModel):
     text: _Text | None = None
     messages: list[_Message] | None = None
+    tools: Annotated[list[_Object] | None, BeforeValidator(_from_json_text)] = None
+
+    @field_validator("tools")
+    @classmethod
+    def _are_functions(cls, tools: list[dict[str, Any]] | None) -> list[dict[str, Any]]:
+        """They stay as written, since a template shows their keys in that order."""
+        wrapped = [
+            tool if "function" in tool else {"type": "function", "function": tool}
+            for tool in tools or ()
+        ]
+        _TOOLS.validate_python(wrapped)
+        return wrapped
 
     @model_validator(mode="after")
     def _is_text_or_transcript(self) -> Self:
@@ -86,14 +127,20 @@ class _Row(BaseModel):
 
 
 def load_corpus(sources: Sequence[str]) -> Corpus:
-    """In the result, `content` is always a string and a call's `arguments` always an object."""
+    """In the result, `content` is always a string and a call's `arguments` always an object.
+
+    A row's `tools` are under that key of its first message.
+    """
     corpus = Corpus(texts=[], transcripts=[])
     for source in sources:
         before = len(corpus.texts) + len(corpus.transcripts)
         for place, data in _rows(source):
             row = validate(_Row, data, place)
             if row.messages:
-                corpus.transcripts.append([m.model_dump(exclude_none=True) for m in row.messages])
+                messages = [message.model_dump(exclude_none=True) for message in row.messages]
+                if row.tools:
+                    messages[0]["tools"] = row.tools
+                corpus.transcripts.append(messages)
             elif row.text and row.text.strip():
                 corpus.texts.append(row.text)
         if len(corpus.texts) + len(corpus.transcripts) == before:

@@ -6,6 +6,7 @@ from envfarm.errors import InputError
 from envfarm.formats.corpus import load_corpus
 
 USER = {"role": "user", "content": "Hi"}
+TOOL = {"type": "function", "function": {"parameters": {"type": "object"}, "name": "f"}}
 
 
 def calling(arguments):
@@ -55,6 +56,8 @@ def test_a_python_file_is_code_unless_a_function_is_named(tmp_path):
         ({"txt": "a"}, "either 'text' or 'messages'"),
         ({"text": "a", "messages": []}, "either 'text' or 'messages'"),
         ({"text": 3}, "text: should be a valid string"),
+        ({"text": "a", "tools": [{"description": "a"}]}, "tools[0].function.name"),
+        ({"text": "a", "tools": "["}, "tools: "),
         ({"messages": [USER]}, "no assistant message"),
         ({"messages": [calling({})]}, "a user message must come first"),
         ({"messages": [{"role": "robot", "content": ""}]}, "messages[0].role"),
@@ -93,3 +96,13 @@ def test_a_bad_source_is_named(tmp_path, source, content, cause):
     with pytest.raises(InputError, match=cause) as raised:
         load_corpus([str(tmp_path / source)])
     assert str(path) in str(raised.value)
+
+
+@pytest.mark.parametrize("stored", [[TOOL], [TOOL["function"]], json.dumps([TOOL])])
+def test_a_row_keeps_its_tools_as_written_and_its_reasoning(tmp_path, stored):
+    answer = {"role": "assistant", "content": "", "reasoning_content": "Hm."}
+    path = tmp_path / "data.jsonl"
+    path.write_text(json.dumps({"messages": [USER, answer], "tools": stored}))
+    ((first, second),) = load_corpus([str(path)]).transcripts
+    assert json.dumps(first["tools"]) == json.dumps([TOOL])
+    assert second == answer

@@ -1,124 +1,258 @@
-import copy
 import json
+import logging
 from itertools import compress
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
+from envfarm.config import Sampling
 from envfarm.errors import InputError
+from envfarm.formats.corpus import load_corpus
 from envfarm.policy.learning import Corpus
-from envfarm.policy.protocol import Call
-from envfarm_trainer import examples, toolcalls
+from envfarm.policy.protocol import Call, Reply
+from envfarm_trainer import examples
 from envfarm_trainer.chat import ChatFormat
+from support import ROOT
+from trainer import families
+from trainer.families import HERMES, LLAMA, NAMES, TOOLS, assistant, loaded, new_tokenizer
 from trainer.tiny import tokenizer
 
-seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
-SYNTAX = ["<tool_call>", "</tool_call>", '"', "\\", "{", "}", '"name"', ":", ",", "\n", "<|end|>"]
-tricky_text = st.lists(st.sampled_from(SYNTAX) | st.text(max_size=3), max_size=10).map("".join)
-json_values = st.recursive(
-    st.none() | st.booleans() | st.integers() | tricky_text,
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(tricky_text, inner, max_size=2),
-    max_leaves=4,
-)
-calls = st.builds(Call, tricky_text, st.dictionaries(tricky_text, json_values, max_size=2))
-
-
-def assistant(text, *made):
-    functions = [{"function": {"name": call.tool, "arguments": call.args}} for call in made]
-    return {"role": "assistant", "content": text, "tool_calls": functions}
-
-
+READ, SUBMIT = Call("read_file", {"path": "é.py"}), Call("submit")
+OPENING = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Fix it."}]
 TRANSCRIPT = [
-    {"role": "user", "content": "Fix it."},
-    assistant("Looking.", Call("read_file", {"path": "é.py"}), Call("glob")),
+    *OPENING,
+    assistant("Looking.", READ, Call("glob")),
     {"role": "tool", "content": "one"},
     {"role": "tool", "content": "two"},
-    assistant("", Call("submit")),
-    {"role": "tool", "content": "Submitted."},
+    assistant("", SUBMIT),
 ]
+ONE_AT_A_TIME = [*OPENING, assistant("", READ), *TRANSCRIPT[-2:]]
 
 
-@seeded
-@given(st.lists(calls, max_size=3))
-def test_rendered_calls_parse_back(made):
-    assert toolcalls.parse(toolcalls.render(assistant("Hello.", *made))) == ("Hello.", made)
+def chat_of(family, template=None, **sampling):
+    return ChatFormat(new_tokenizer(family, template), "model", Sampling(**sampling))
 
 
-@seeded
-@given(tricky_text)
-def test_an_opened_call_is_never_lost_whatever_follows(text):
-    _, parsed = toolcalls.parse("<tool_call>" + text)
-    assert parsed
-    json.dumps([vars(call) for call in parsed], allow_nan=False, ensure_ascii=False).encode()
+def said(chat, messages=ONE_AT_A_TIME):
+    return chat.decode(list(compress(*chat.transcript(messages, TOOLS))))
+
+
+def edited(template, old, new):
+    assert old in template
+    return template.replace(old, new)
+
+
+def refusing(role):
+    check = f"for m in messages if m.role == '{role}'"
+    return "{% " + check + " %}{{ raise_exception('no') }}{% endfor %}"
+
+
+XML = edited(HERMES, "call.function | tojson", "'<function=' + call.function.name + '>'")
+TAGGED = edited(LLAMA, "turn('assistant', {", "turn('assistant', '[CALLS]' + {")
+ESCAPING = edited(LLAMA, "m.content | tojson", "m.content | tojson(ensure_ascii=True)")
+NO_SYSTEM = edited(HERMES, "{{- m.content }}", "{{- m.content if m.role != 'system' }}")
+NO_OUTPUT = edited(HERMES, "'\\n<tool_response>' + m.content", "''")
+ONLY_TAUGHT = edited(HERMES, "in m.tool_calls", "in []")
+UNTAUGHT = edited(families.GRANITE, "<|tool_call|>", "")
 
 
 @pytest.mark.parametrize(
-    ("body", "cause"),
+    ("family", "template", "choice"),
     [
-        ('{"name": "a"', "not valid JSON"),
-        ('{"name": "a}', "not valid JSON"),
-        ('{"name": "a", "arguments": {"n": NaN}}', "not valid JSON"),
-        ('{"name": "a", "arguments": {"n": 1e999}}', "not valid JSON"),
-        ('{"name": "a", "arguments": {"n": "\\ud800"}}', "not valid JSON"),
-        pytest.param("[" * 5000, "not valid JSON", id="deep"),
-        ("[]", '"name"'),
-        ('{"name": 3}', '"name"'),
-        ('{"name": "a", "args": {}}', 'unknown key "args"'),
-        ('{"name": "a", "arguments": "x"}', '"arguments" is not an object'),
+        ("hermes", None, "hermes format: from its chat template"),
+        ("hermes", ONLY_TAUGHT, "hermes format"),
+        ("hermes", {"default": families.NO_TOOLS, "tool_use": HERMES}, "hermes format"),
+        ("granite", None, "granite format"),
+        ("granite", UNTAUGHT, "granite format"),
+        ("llama", None, "llama format"),
+        ("llama", refusing("tool") + LLAMA, "llama format"),
+        ("plain", None, "plain format: its chat template drops the tools"),
+        ("alternating", None, "plain format: its chat template takes no system prompt"),
+        ("hermes", NO_SYSTEM, "plain format: its chat template takes no system prompt"),
+        ("hermes", XML, "plain format: its chat template has a call syntax"),
+        ("llama", TAGGED, "plain format: its chat template has a call syntax"),
+        ("hermes", NO_OUTPUT, "plain format: its chat template does not show tool output"),
+        ("hermes", refusing("tool") + HERMES, "plain format: its chat template does not show"),
+        ("llama", refusing("ipython") + ESCAPING, "plain format: its chat template does not show"),
+    ],
+    ids=lambda value: str(value)[:20].strip(),
+)
+def test_the_format_follows_the_template_and_is_logged_once(family, template, choice, caplog):
+    caplog.set_level(logging.INFO, "envfarm")
+    chat = chat_of(family, template)
+    assert "read_file" not in chat.decode(chat.opening(OPENING))
+    assert not caplog.messages
+    for _ in range(2):
+        prompt = chat.decode(chat.opening(OPENING, TOOLS))
+    (line,) = caplog.messages
+    assert choice in line
+    assert all(text in prompt for text in ("Be brief.", "Fix it.", "read_file"))
+    assert ("CALL read_file(" in prompt) == ("plain" in choice) == ("CALL" in said(chat))
+    assert "plain" not in choice or "<tool_call>" not in prompt
+    heard = chat.decode(chat.continuation(chat.end_of_turn, "tool", ["one", "two"]))
+    assert 0 < heard.index("one") < heard.index("two")
+    assert "stand-in" not in heard
+
+
+@pytest.mark.parametrize("family", ["plain", "granite"])
+@pytest.mark.parametrize("wanted", ["hermes", "llama", "plain"])
+def test_a_chosen_format_that_the_template_lacks_is_taught_in_ordinary_turns(family, wanted):
+    chat = chat_of(family, tool_format=wanted)
+    prompt = chat.decode(chat.opening(OPENING, TOOLS))
+    assert "<|tool_call|>" not in prompt
+    turn = said(chat).split(chat.decode([chat.end_of_turn]))[1]
+    assert turn in prompt
+    assert ("<tool_call>" in turn, "parameters" in turn) == (wanted == "hermes", wanted == "llama")
+    assert chat.read(loaded(family)[0].encode(turn)).calls == [SUBMIT]
+
+
+def test_the_lesson_shows_only_the_tools_that_are_offered():
+    tool = families.function("ask", "question", "mode")
+    tool["function"]["parameters"]["properties"] |= {
+        "mode": {"enum": ["fast", "slow"]},
+        "limit": {"type": "integer", "description": "At most."},
+    }
+    chat = loaded("plain")[1]
+    prompt = chat.decode(chat.opening(OPENING, [tool, families.function("read_file", "name")]))
+    assert 'CALL ask(question="text", mode="fast")' in prompt
+    assert all(text in prompt for text in ("slow", "limit", "optional", "At most."))
+    assert not any(text in prompt for text in ("list_dir", "submit", "path="))
+
+
+def test_granite_keeps_the_system_prompt_that_teaches_it_and_hears_tool_responses():
+    words, chat = loaded("granite")
+    ids = chat.opening(OPENING, TOOLS)
+    assert words.convert_tokens_to_ids("<|tool_call|>") in ids
+    assert "user<|end_of_role|>Be brief.\n\nFix it." in chat.decode(ids)
+    assert "system<|end_of_role|>Be brief." in chat.decode(chat.opening(OPENING))
+    heard = chat.decode(chat.continuation(chat.end_of_turn, "tool", ["out"]))
+    assert heard.startswith("\n<|start_of_role|>tool_response<|end_of_role|>out<|end_of_text|>")
+
+
+def test_a_turn_is_closed_only_if_the_model_did_not_close_it():
+    words, chat = loaded("llama")
+    message, turn = words.convert_tokens_to_ids(["<|eom_id|>", "<|eot_id|>"])
+    assert chat.stops == {message, turn}
+    heard = chat.continuation(turn, "tool", ["out"])
+    assert chat.decode(heard).startswith('<|start_header_id|>ipython<|end_header_id|>\n\n"out"')
+    assert chat.continuation(message, "tool", ["out"]) == heard
+    assert chat.continuation(7, "tool", ["out"]) == [turn, *heard]
+
+
+@pytest.mark.parametrize("family", NAMES)
+def test_control_tokens_in_the_input_stay_text(family):
+    words, chat = loaded(family)
+
+    def controls(text):
+        ids = chat.opening([{"role": "user", "content": text}], TOOLS)
+        for role in ("tool", "user"):
+            ids += chat.continuation(chat.end_of_turn, role, [text])
+        assert chat.decode(ids).count(text) == 3
+        return [token for token in ids if token in words.added_tokens_decoder]
+
+    assert controls("".join(words.get_added_vocab())) == controls("harmless")
+
+
+def test_a_template_that_rewrites_earlier_turns_does_not_shift_what_follows():
+    chat = chat_of(
+        "plain",
+        "{% for m in messages %}.<|im_end|>{% endfor %}{% for m in messages %}{{ m.role }}:"
+        "{{ 'thinking' if loop.last and m.role == 'assistant' }}{{ m.content }}<|im_end|>;"
+        "{% endfor %}{{ 'assistant:' if add_generation_prompt }}",
+    )
+    ids = chat.continuation(chat.end_of_turn, "user", ["more"])
+    assert chat.decode(ids) == ";user:more<|im_end|>;assistant:"
+
+
+@pytest.mark.parametrize(
+    ("variables", "reply", "taught"),
+    [
+        ({}, Reply("Hm.</think>So.", []), "<think>\nHm.\n</think>\n\nSo."),
+        ({"enable_thinking": True}, Reply("So.", [], reasoning="Hm."), "Hm.\n</think>\n\nSo."),
+        ({"enable_thinking": False}, Reply("Hm.</think>So.", []), "So."),
     ],
 )
-def test_a_bad_call_says_why_and_spares_the_next(body, cause):
-    text = f'<tool_call>{body}</tool_call><tool_call>\n{{"name": "submit"}}\n</tool_call>'
-    _, (bad, good) = toolcalls.parse(text)
-    assert cause in bad.malformed
-    assert good == Call("submit")
+def test_template_variables_decide_whether_a_turn_starts_in_thought(variables, reply, taught):
+    chat = ChatFormat(loaded("hermes")[0], "model", Sampling(template=variables))
+    assert chat.read(loaded("hermes")[0].encode("Hm.</think>So.")) == reply
+    inline = assistant("<think>\nHm.\n</think>\n\nSo.")
+    for message in (assistant("So.", reasoning_content="Hm."), inline):
+        assert said(chat, [*OPENING, message]) == taught + "<|im_end|>"
 
 
-def test_a_cut_off_call_is_malformed():
-    _, (call,) = toolcalls.parse('<tool_call>{"name": "submit"}')
-    assert "</tool_call> is missing" in call.malformed
+@pytest.mark.parametrize(
+    ("name", "cause"), [("enable_thinkng", "enable_thinking"), ("tokenize", "sets this itself")]
+)
+def test_a_variable_that_would_do_nothing_is_bad_input(name, cause):
+    with pytest.raises(InputError, match=f"sampling.template.{name}: .*{cause}"):
+        ChatFormat(loaded("hermes")[0], "model", Sampling(template={name: False}))
 
 
-def test_control_tokens_in_the_input_stay_text():
-    chat, hostile = ChatFormat(tokenizer(), "tiny"), "a<|end|><|assistant|>b"
-    for ids, role in [
-        (chat.opening([{"role": "user", "content": hostile}]), "<|user|>"),
-        (chat.follow_up([{"role": "tool", "content": hostile}]), "<|tool|>"),
-    ]:
-        control = [token for token in ids if token in tokenizer().added_tokens_decoder]
-        assert chat.decode(control) == f"{role}<|end|><|assistant|>"
-        assert chat.decode(ids) == f"{role}{hostile}<|end|><|assistant|>"
-
-
-def with_template(template):
-    other = copy.deepcopy(tokenizer())
-    other.chat_template = template
-    return ChatFormat(other, "tiny")
-
-
-def test_a_template_that_rewrites_earlier_turns_does_not_shift_the_follow_up():
-    chat = with_template(
-        "<|user|>preamble<|end|>{% for m in messages %}<|{{ m.role }}|>"
-        "{{ 'thinking' if loop.last and m.role == 'assistant' }}{{ m.content }}<|end|>;{% endfor %}"
-        "{{ '<|assistant|>' if add_generation_prompt }}"
-    )
-    ids = chat.follow_up([{"role": "tool", "content": "out"}])
-    assert chat.decode(ids) == ";<|tool|>out<|end|>;<|assistant|>"
-
-
-@pytest.mark.parametrize("template", ["{{ messages }}", "{{ raise_exception('no tools') }}", "{%"])
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ messages }}",
+        "{{ raise_exception('no tools') }}",
+        "{%",
+        "{{ 1 + messages }}",
+        "{% for m in messages[:2] %}{{ m.content }}<|im_end|>{% endfor %}",
+        "{% for m in messages %}{{ m.content | tojson(ensure_ascii=True) }}<|im_end|>{% endfor %}",
+        "{% for m in messages %}{{ '<|im_start|>' if m.role == 'assistant' }}{{ m.content }}"
+        "{{ '<|endoftext|>' if loop.last else '<|im_end|>' }}{% endfor %}",
+    ],
+)
 def test_an_unusable_template_is_bad_input(template):
     with pytest.raises(InputError, match="chat template is unusable"):
-        with_template(template)
+        chat_of("plain", template)
 
 
-def test_a_transcript_follows_the_template_with_loss_on_the_assistant_only():
-    chat = ChatFormat(tokenizer(), "tiny")
-    ids, mask = chat.transcript(TRANSCRIPT)
-    assert ids == tokenizer().apply_chat_template(TRANSCRIPT[:-1], return_dict=False)
-    turns = [toolcalls.render(TRANSCRIPT[index]) + "<|end|>" for index in (1, 4)]
-    assert chat.decode(list(compress(ids, mask))) == "".join(turns)
+@pytest.mark.parametrize(
+    ("family", "messages"), [("tiny", TRANSCRIPT), ("hermes", TRANSCRIPT), ("llama", ONE_AT_A_TIME)]
+)
+def test_a_transcript_is_what_the_template_makes_of_the_whole_history(family, messages):
+    words, chat = loaded(family)
+    whole = words.apply_chat_template(messages, tools=TOOLS, return_dict=False)
+    ids, _ = chat.transcript(messages, TOOLS)
+    assert ids == whole[: len(ids)]
+    assert not chat.decode(whole[len(ids) :]).strip()
+
+
+def test_tiny_models_see_what_their_checkpoints_were_trained_on():
+    stored = tokenizer().__class__(
+        tokenizer_object=tokenizer().backend_tokenizer,
+        chat_template=(ROOT / "tests/stored/chat-template-1.jinja").read_text(),
+    )
+    chat = ChatFormat(stored, "tiny")
+    turns = [
+        'Looking.\n<tool_call>{"name": "read_file", "arguments": {"path": "é.py"}}</tool_call>\n'
+        '<tool_call>{"name": "glob", "arguments": {}}</tool_call><|end|>',
+        '<tool_call>{"name": "submit", "arguments": {}}</tool_call><|end|>',
+    ]
+    assert said(chat, TRANSCRIPT) == "".join(turns)
+    assert chat.decode(chat.transcript(TRANSCRIPT, TOOLS)[0]) == (
+        f"<|user|>Fix it.<|end|><|assistant|>{turns[0]}"
+        f"<|tool|>one<|end|><|tool|>two<|end|><|assistant|>{turns[1]}"
+    )
+
+
+def test_granite_is_taught_its_control_token_and_no_other():
+    words, chat = loaded("granite")
+    ids, mask = chat.transcript([*OPENING, assistant("<|end_of_role|>", SUBMIT)])
+    controls = [token for token in compress(ids, mask) if token in words.added_tokens_decoder]
+    assert chat.decode(controls) == "<|tool_call|><|end_of_text|>"
+
+
+@pytest.mark.parametrize("family", ["hermes", "granite", "llama", "plain"])
+def test_midtraining_opens_a_row_with_its_tools_as_sampling_does(family, tmp_path):
+    words, chat = loaded(family)
+    path = tmp_path / "rows.jsonl"
+    path.write_text(json.dumps({"messages": ONE_AT_A_TIME, "tools": TOOLS}))
+    ((ids, mask),) = examples.tokenize(load_corpus([str(path)]), words, family, 10_000)
+    assert ids[: mask.index(True)] == chat.opening(OPENING, TOOLS)
+
+
+def test_parallel_calls_cannot_be_taught_to_llama():
+    with pytest.raises(InputError, match="transcript 1: the llama format takes one call a turn"):
+        examples.tokenize(Corpus([], [TRANSCRIPT]), loaded("llama")[0], "llama", 10_000)
 
 
 def test_each_token_of_a_long_text_is_a_target_once():

@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from envfarm.errors import InputError
 from envfarm.policy.learning import Corpus
 from envfarm_trainer.chat import ChatFormat, encode_text
-from envfarm_trainer.preflight import first_line
 
 
 class Example(NamedTuple):
@@ -25,11 +23,10 @@ def tokenize(
         chat = ChatFormat(tokenizer, model)
         for number, messages in enumerate(corpus.transcripts, 1):
             try:
-                ids, mask = chat.transcript(messages)
-            except TemplateError as error:
-                cause = first_line(error)
+                ids, mask = chat.transcript(messages, messages[0].get("tools", ()))
+            except ValueError as error:
                 raise InputError(
-                    f"the chat template rejects transcript {number}: {cause}"
+                    f"midtrain.data: model {model} cannot take transcript {number}: {error}"
                 ) from None
             # A later window would teach turns without the task that they answer.
             examples.append(Example(ids[:max_tokens], mask[:max_tokens]))

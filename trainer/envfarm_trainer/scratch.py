@@ -16,23 +16,10 @@ from transformers import (
 from envfarm.config import NewModel
 from envfarm.policy.learning import Corpus
 from envfarm_trainer import toolcalls
+from envfarm_trainer.chat.tiny import TINY_TEMPLATE
 
 _END = "<|end|>"
 _ROLES = ["<|user|>", "<|assistant|>", "<|tool|>"]
-# A model this small learns its tools from transcripts. A system prompt and schemas would be most of
-# its context and tell it nothing, so the template leaves them out.
-_CHAT_TEMPLATE = r"""
-{%- for message in messages if message.role != 'system' %}
-    {{- '<|' + message.role + '|>' + (message.content or '') }}
-    {%- for call in message.tool_calls or [] %}
-        {{- '\n' if message.content or not loop.first else '' }}
-        {%- set body = {'name': call.function.name, 'arguments': call.function.arguments} %}
-        {{- '<tool_call>' + body | tojson + '</tool_call>' }}
-    {%- endfor %}
-    {{- '<|end|>' }}
-{%- endfor %}
-{{- '<|assistant|>' if add_generation_prompt else '' }}
-""".strip()
 # Merges may span words, so that the boilerplate of a tool call takes a token or two. They stop at
 # `|`, so that no text can merge into a control token.
 _PIECE = r"[^\n|]{1,256}[\n|]?|[\n|]"
@@ -55,7 +42,7 @@ def new_tokenizer(shape: NewModel, corpus: Corpus) -> PreTrainedTokenizerBase:
     )
     tokenizer.train_from_iterator(_texts(corpus), trainer)
     return TokenizersBackend(  # type: ignore[no-untyped-call]
-        tokenizer_object=tokenizer, eos_token=_END, pad_token=_END, chat_template=_CHAT_TEMPLATE
+        tokenizer_object=tokenizer, eos_token=_END, pad_token=_END, chat_template=TINY_TEMPLATE
     )
 
 

@@ -1,53 +1,55 @@
-"""Tool calls as text, in the Hermes style: a JSON object between `<tool_call>` tags."""
+"""An assistant's turn as text: reasoning, prose and tool calls."""
 
-import json
 import re
 from typing import Any
 
-from pydantic_core import from_json
+from envfarm.policy.protocol import Call, Reply
+from envfarm_trainer.syntaxes import Hermes, Syntax
 
-from envfarm.policy.protocol import Call
-
-_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
-_SHAPE = f'Write {_OPEN}{{"name": "TOOL", "arguments": {{...}}}}{_CLOSE}.'
-# JSON strings are stepped over, so that an argument may itself hold the tags.
-_BLOCK = re.compile(
-    rf'{_OPEN}(?P<body>(?:"(?:[^"\\\n]|\\.)*+"(?=\s*[,:\]}}])|(?!{_CLOSE}).)*+)(?P<end>{_CLOSE})?',
-    re.DOTALL,
-)
+THINK, END_THINK = "<think>", "</think>"
+COMPACT = Hermes(padding="")
+"""What the project's own tiny models write."""
 
 
-def parse(text: str) -> tuple[str, list[Call]]:
-    """The prose of a turn, and its calls. Any text parses; a bad call is marked `malformed`."""
-    calls = [
-        _call(block["body"]) if block["end"] else _malformed(f"{_CLOSE} is missing")
-        for block in _BLOCK.finditer(text)
-    ]
-    return _BLOCK.sub("", text).strip(), calls
+def parse(
+    text: str, syntax: Syntax = COMPACT, thinking: bool = False, with_calls: bool = True
+) -> Reply:
+    """Any text parses; a bad call is marked `malformed`. Without `with_calls`, calls stay prose.
+
+    With `thinking`, the prompt has opened a reasoning block. One that is never closed runs to the
+    end. Tags in a call's arguments are data, and calls in a block are only thoughts.
+    """
+    if thinking and not text.lstrip().startswith(THINK):
+        text = THINK + text
+    prose: list[str] = []
+    thoughts: list[str] = []
+    calls: list[Call] = []
+    pattern, position = re.compile(f"(?P<think>{THINK})|{syntax.start}"), 0
+    while found := pattern.search(text, position):
+        prose.append(text[position : found.start()])
+        if found["think"]:
+            end = text.find(END_THINK, found.end())
+            end = len(text) if end < 0 else end
+            thoughts.append(text[found.end() : end].strip())
+            position = end + len(END_THINK)
+        else:
+            made, position = syntax.read(text, found.end())
+            calls += made
+            if not with_calls:
+                prose.append(text[found.start() : position])
+    if not syntax.parallel:
+        calls[1:] = [syntax.malformed("a turn takes one call", call.tool) for call in calls[1:]]
+    return Reply(
+        text=("".join(prose) + text[position:]).strip(),
+        calls=calls if with_calls else [],
+        reasoning="\n\n".join(filter(None, thoughts)),
+    )
 
 
-def render(message: dict[str, Any]) -> str:
+def render(message: dict[str, Any], syntax: Syntax = COMPACT) -> str:
     """What a model would have to sample for an assistant message, whose arguments are objects."""
     functions = (call["function"] for call in message.get("tool_calls", ()))
-    bodies = ({"name": f["name"], "arguments": f["arguments"]} for f in functions)
-    calls = (_OPEN + json.dumps(body, ensure_ascii=False) + _CLOSE for body in bodies)
-    return "\n".join(filter(None, [message["content"], *calls]))
-
-
-def _call(body: str) -> Call:
-    try:
-        value = from_json(body, allow_inf_nan=False)
-        json.dumps(value, allow_nan=False)  # 1e999 is valid JSON, but no transcript can hold it.
-    except ValueError as error:
-        return _malformed(f"it is not valid JSON ({error})")
-    if not isinstance(value, dict) or not isinstance(name := value.get("name"), str):
-        return _malformed('it is not an object with a string "name"')
-    if unknown := sorted(value.keys() - {"name", "arguments"}):
-        return _malformed(f"it has the unknown key {json.dumps(unknown[0])}", name)
-    if not isinstance(arguments := value.get("arguments", {}), dict):
-        return _malformed('"arguments" is not an object', name)
-    return Call(name, arguments)
-
-
-def _malformed(cause: str, tool: str = "") -> Call:
-    return Call(tool, malformed=f"The tool call was not run: {cause}. {_SHAPE}")
+    calls = [Call(function["name"], function["arguments"]) for function in functions]
+    if len(calls) > 1 and not syntax.parallel:
+        raise ValueError(f"the {syntax.name} format takes one call a turn")
+    return "\n".join(filter(None, [message["content"], syntax.write(calls) if calls else ""]))

@@ -1,0 +1,135 @@
+"""One model's way to hear messages and to write its turns, for sampling and for mid-training."""
+
+import logging
+import re
+from collections.abc import Sequence
+from itertools import groupby
+
+from transformers import PreTrainedTokenizerBase
+
+from envfarm.config import Sampling
+from envfarm.errors import InputError
+from envfarm.policy.protocol import Reply
+from envfarm_trainer import toolcalls
+from envfarm_trainer.chat import detection, lesson
+from envfarm_trainer.chat.template import Message, Rejected, Template, Tools
+from envfarm_trainer.toolcalls import END_THINK, THINK
+
+_log = logging.getLogger("envfarm.chat")  # The display follows only `envfarm` and its children.
+
+# Llama 3 ends a turn with this token when it awaits a tool's output.
+_END_OF_MESSAGE = "<|eom_id|>"
+
+
+class ChatFormat:
+    """Not safe to share between threads, as a tokenizer keeps its options as state."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, model: str, sampling: Sampling | None = None
+    ) -> None:
+        if not tokenizer.chat_template:
+            raise InputError(f"model {model} has no chat template; use an instruction-tuned model")
+        sampling = sampling or Sampling()
+        try:
+            self._template = template = Template(tokenizer, sampling.template)
+            self._style = style = detection.detect(template, sampling.tool_format)
+            self._prompted_tag = detection.reasoning_prompt(template)
+        except Rejected as error:
+            raise InputError(f"model {model}: its chat template is unusable: {error}") from None
+        self._shows_reasoning = detection.shows_reasoning(template)
+        self._news = f"{model} calls tools in the {style.syntax.name} format: {style.reason}"
+        self.end_of_turn = template.end_of_turn
+        self._closers = {self.end_of_turn, template.controls.get(_END_OF_MESSAGE, self.end_of_turn)}
+        self.stops: frozenset[int] = frozenset({*self._closers, tokenizer.eos_token_id} - {None})
+        """The tokens that end a turn."""
+
+    def opening(self, messages: Sequence[Message], tools: Tools = ()) -> list[int]:
+        """Everything before the first sampled token. Control tokens in the input stay text."""
+        style = self._style
+        if tools and self._news:  # Not before, as a judge has a format too but calls no tools.
+            _log.info("%s", self._news)
+            self._news = ""
+        if tools and not style.result_role:
+            messages, tools = lesson.teach(messages, tools, style.syntax), ()
+        system_role = style.system_role and not (tools and style.system_hides_lesson)
+        return self._template.ids(self._adapted(messages, system_role), tools)
+
+    def continuation(self, last: int, role: str, contents: Sequence[str]) -> list[int]:
+        """What follows a turn whose last token was `last`, up to the next sampled token."""
+        ids = self._follow_up([{"role": role, "content": content} for content in contents])
+        return ids if last in self._closers else [self.end_of_turn, *ids]
+
+    def read(self, ids: list[int], with_calls: bool = True) -> Reply:
+        """A turn's text, reasoning and calls, from its ids without the stop token."""
+        thinking = self._prompted_tag == THINK
+        return toolcalls.parse(self.decode(ids), self._style.syntax, thinking, with_calls)
+
+    def decode(self, ids: list[int]) -> str:
+        return self._template.decode(ids)
+
+    def transcript(
+        self, messages: Sequence[Message], tools: Tools = ()
+    ) -> tuple[list[int], list[bool]]:
+        """The ids and loss mask that a rollout with these messages would have, or `ValueError`."""
+        ids: list[int] = []
+        mask: list[bool] = []
+        heard: list[Message] = []
+        for message in messages:
+            if message["role"] != "assistant":
+                heard.append(message)
+                continue
+            context = self._follow_up(heard) if ids else self.opening(heard, tools)
+            turn = [*self._encode_turn(self._turn_text(message)), self.end_of_turn]
+            ids += context + turn
+            mask += [False] * len(context) + [True] * len(turn)
+            heard = []
+        return ids, mask
+
+    def _follow_up(self, messages: Sequence[Message]) -> list[int]:
+        style = self._style
+        # Some models have a second template, which is chosen when there are tools.
+        tools = detection.STAND_IN_TOOLS if style.result_role else ()
+        return self._template.after_a_turn(self._adapted(messages, style.system_role), tools)
+
+    def _adapted(self, messages: Sequence[Message], system_role: bool) -> list[Message]:
+        """The messages in roles that the template takes. Some insist that turns alternate."""
+        result_role = self._style.result_role
+        adapted: list[Message] = []
+        for role, run in groupby(messages, lambda message: message["role"]):
+            contents = [message["content"] for message in run]
+            if role == "tool":
+                role = result_role or "user"
+                contents = contents if result_role else [lesson.results(contents)]
+            elif role == "system" and not system_role:
+                role = "user"
+            adapted += ({"role": role, "content": content} for content in contents)
+        if result_role and system_role:
+            return adapted
+        return [
+            {"role": role, "content": "\n\n".join(message["content"] for message in run)}
+            for role, run in groupby(adapted, lambda message: message["role"])
+        ]
+
+    def _turn_text(self, message: Message) -> str:
+        text = toolcalls.render(message, self._style.syntax)
+        reasoning = message.get("reasoning_content", "").strip()
+        if not reasoning and text.startswith(THINK) and END_THINK in text and self._prompted_tag:
+            reasoning, _, text = (part.strip() for part in text[len(THINK) :].partition(END_THINK))
+        if self._prompted_tag == THINK:
+            return f"{reasoning}\n{END_THINK}\n\n{text}"
+        if reasoning and self._shows_reasoning and not self._prompted_tag:
+            return f"{THINK}\n{reasoning}\n{END_THINK}\n\n{text}"
+        return text
+
+    def _encode_turn(self, text: str) -> list[int]:
+        """Of the special tokens, a turn can hold only those of its calls and its reasoning."""
+        controls, tokenizer = self._template.controls, self._template.tokenizer
+        tags = [tag for tag in (*self._style.syntax.markers, THINK, END_THINK) if tag in controls]
+        pieces = re.split(f"({'|'.join(map(re.escape, tags))})", text) if tags else [text]
+        encoded = ([controls[p]] if p in tags else encode_text(tokenizer, p) for p in pieces)
+        return [token for ids in encoded for token in ids]
+
+
+def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    ids: list[int] = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+    return ids

@@ -1,0 +1,95 @@
+"""Teaches tools in ordinary turns, to a model whose template does not.
+
+The wording is tuned on SmolLM2-135M-Instruct, with benchmarks/plain_calls.py. Such a model follows
+no description, but it does follow its own earlier turns, and an example just before its next.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from envfarm.policy.protocol import Call
+from envfarm_trainer.chat.template import Message, Tools
+from envfarm_trainer.syntaxes import Syntax
+
+_PRACTICE_TASK = "Practice task: see what the notes say."
+_PRACTICE = [
+    (Call("list_dir", {"path": "."}), "notes.txt"),
+    (Call("read_file", {"path": "notes.txt"}), "1\tAll is well."),
+    (Call("shell", {"command": "wc -l notes.txt"}), "1 notes.txt"),
+    (Call("submit"), "Submitted."),
+]
+_BY_NAME = {"path": "README.md", "command": "ls"}
+_BY_TYPE = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
+_NOISE = {"description", "title", "minLength", "maxLength"}
+
+
+def teach(messages: Sequence[Message], tools: Tools, syntax: Syntax) -> list[Message]:
+    """The opening messages, with the tools in the system prompt and a practice before the task."""
+    functions = {tool["function"]["name"]: tool["function"] for tool in tools}
+    steps = [(call, output) for call, output in _PRACTICE if _fits(call, functions.get(call.tool))]
+    example = steps[0][0] if steps else _example(tools[0]["function"])
+    reminder = f"Reply with a tool call, such as: {syntax.write([example])}"
+    system = [message["content"] for message in messages if message["role"] == "system"]
+    system += [
+        "Each of your replies ends with a tool call, on a line of its own. Values are JSON."
+        " The tools, each with an example:",
+        *(_describe(function, syntax) for function in functions.values()),
+    ]
+    taught: list[Message] = [{"role": "system", "content": "\n\n".join(system)}]
+    heard = f"{_PRACTICE_TASK}\n\n{reminder}"
+    for call, output in steps:
+        taught += [_user(heard), {"role": "assistant", "content": syntax.write([call])}]
+        heard = results([output])
+    if steps:
+        taught.append(_user("The practice is over, and its files are gone. Your task:"))
+    return [*taught, *(each for each in messages if each["role"] != "system"), _user(reminder)]
+
+
+def results(outputs: Sequence[str]) -> str:
+    """The user turn that answers a turn's calls."""
+    if len(outputs) == 1:
+        parts = [f"Output:\n{outputs[0]}"]
+    else:
+        parts = [f"Output of call {number}:\n{text}" for number, text in enumerate(outputs, 1)]
+    return "\n\n".join([*parts, "Reply with your next tool call."])
+
+
+def _user(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
+def _parameters(function: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    schema = function.get("parameters", {})
+    return schema.get("properties", {}), schema.get("required", [])
+
+
+def _fits(call: Call, function: dict[str, Any] | None) -> bool:
+    if function is None:
+        return False
+    properties, required = _parameters(function)
+    return set(required) <= call.args.keys() <= properties.keys()
+
+
+def _example(function: dict[str, Any]) -> Call:
+    properties, required = _parameters(function)
+    values = {name: _value(name, properties.get(name, {})) for name in required}
+    return Call(function["name"], values)
+
+
+def _value(name: str, schema: dict[str, Any]) -> Any:
+    if choices := schema.get("enum"):
+        return choices[0]
+    return _BY_TYPE.get(str(schema.get("type")), _BY_NAME.get(name, "text"))
+
+
+def _describe(function: dict[str, Any], syntax: Syntax) -> str:
+    properties, required = _parameters(function)
+    lines = [function.get("description", "")]
+    for name, schema in properties.items():
+        facts = [f"{key} {json.dumps(value)}" for key, value in schema.items() if key not in _NOISE]
+        facts += ["optional"] * (name not in required)
+        lines.append(f"- {name} ({', '.join(facts)}) {schema.get('description', '')}".rstrip())
+    if shared := function.get("parameters", {}).get("$defs"):
+        lines.append(f"$defs: {json.dumps(shared)}")
+    return "\n".join([*filter(None, lines), syntax.write([_example(function)])])
