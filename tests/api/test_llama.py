@@ -51,9 +51,16 @@ def test_native_calls_run_and_the_totals_are_the_servers(url, tmp_path):
 
 
 def test_a_call_that_is_cut_off_is_scored_and_the_server_takes_the_history(url, tmp_path):
-    result = run(url, tmp_path, "Run `cat calc.py`.", "limits.turns=2", "sampling.turn_tokens=19")
+    result = run(url, tmp_path, "Run `cat calc.py`.", "limits.turns=2", "sampling.turn_tokens=21")
     first, _ = scored_turns(result, tmp_path)
     assert "cut off" in first["tool_calls"][0]["output"]
+
+
+def test_a_call_that_the_server_cannot_parse_is_scored(url, tmp_path):
+    result = run(url, tmp_path, 'Run `echo "a"`.', "limits.turns=2")
+    first, _ = scored_turns(result, tmp_path)
+    assert "Failed to parse input" in first["tool_calls"][0]["output"]
+    assert "answered 500" in result.stderr
 
 
 def test_a_real_overflow_leads_to_a_real_summary(url, tmp_path):
