@@ -11,7 +11,7 @@ from envfarm.config import Sampling
 from envfarm.errors import InputError, PolicyError
 from envfarm_trainer import models, weights
 from envfarm_trainer.completion import Completion
-from envfarm_trainer.decoding import attention, choice, padded, protocol, tiles
+from envfarm_trainer.decoding import attention, choice, padded, tiles
 from envfarm_trainer.decoding.padded import PaddedDecoder
 from envfarm_trainer.decoding.paged import PagedDecoder
 from envfarm_trainer.decoding.scheduler import Scheduler
@@ -90,7 +90,7 @@ def assert_exact(turns, folder, device="cpu", tolerance=1e-4):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(protocol, "PREFILL_TOKENS", 30)
+    monkeypatch.setattr(choice, "_PREFILL_TOKENS", 30)
     monkeypatch.setattr(tiles, "_TILE_QUERIES", 12)
     monkeypatch.setattr(tiles, "_CPU_TILE_BYTES", 8000)
 
@@ -218,7 +218,7 @@ async def test_a_pass_that_fails_halfway_leaves_no_half_written_page(open_policy
 
 
 @pytest.mark.parametrize(("dtype", "used"), [("auto", torch.float32), ("bfloat16", torch.bfloat16)])
-def test_the_dtype_is_float32_on_a_cpu_unless_set(tmp_path, dtype, used):
+def test_the_dtype_is_float32_on_a_cpu_unless_set(tmp_path, small_pieces, dtype, used):
     shape = GROUPED | {"dtype": "bfloat16", "initializer_range": 0.1}
     engine = start(tmp_path, "llama", shape, dtype=dtype)
     assert engine._model.dtype == used and isinstance(engine._decoder, PagedDecoder)

@@ -13,7 +13,7 @@ from envfarm.errors import InputError, PolicyError
 from envfarm.policy.window import NoRoom
 from envfarm_trainer import engine, preflight, weights
 from envfarm_trainer.completion import Completion
-from envfarm_trainer.decoding import protocol
+from envfarm_trainer.decoding import choice
 from envfarm_trainer.policy import HfPolicy
 from envfarm_trainer.routers import Routers
 from trainer.tiny import CONTEXT, make_model, prompt, routes_of, save_model, tokenizer
@@ -63,7 +63,7 @@ def batch_sizes(monkeypatch):
 async def test_logprobs_and_routes_match_a_full_pass_batched_or_alone(
     open_policy, monkeypatch, batch_sizes, prefill_tokens
 ):
-    monkeypatch.setattr(protocol, "PREFILL_TOKENS", prefill_tokens)
+    monkeypatch.setattr(choice, "_PREFILL_TOKENS", prefill_tokens)
     policy, model = await open_policy(temperature=0.7, batch_size=3), make_model()
     batched = await asyncio.gather(*(rollout(policy, number) for number in range(4)))
     assert max(batch_sizes) == 3

@@ -28,10 +28,12 @@ PAGED_FAMILIES = frozenset(
         *("gemma", "gemma2", "gemma3_text", "granite", "granitemoe", "olmo2", "olmo3", "olmoe"),
     }
 )
+# Prefill goes in pieces, which bounds its memory, and the wait of a cancellation or a swap.
+_PREFILL_TOKENS = 2048
 # The trainer and the VMs need the rest.
 _SHARE_OF_FREE_MEMORY = 0.25
-# Two turns with a page in common, read to these lengths and then a token at a time.
-_CHECKED_LENGTHS, _CHECKED_STEPS = (PAGE_TOKENS + 1, PAGE_TOKENS + 4), 3
+# Two turns with a page in common, read to these lengths in pieces, and then a token at a time.
+_CHECKED_LENGTHS, _CHECKED_PIECE, _CHECKED_STEPS = (PAGE_TOKENS + 1, PAGE_TOKENS + 4), 20, 3
 
 
 @torch.inference_mode()
@@ -47,11 +49,11 @@ def choose(model: PreTrainedModel, name: str, routers: Routers, cache_mib: int |
     expected = plain.logits[0]
     reason = f"'{family}' models are not among its families"
     if family in PAGED_FAMILIES:
-        paged = PagedDecoder(model, routers, _cache_bytes(model.device, cache_mib))
+        paged = PagedDecoder(model, routers, _PREFILL_TOKENS, _cache_bytes(model.device, cache_mib))
         if not (reason := _fault(paged, ids, expected)):
             return paged
         paged.detach()
-    padded = PaddedDecoder(model, routers)
+    padded = PaddedDecoder(model, routers, _PREFILL_TOKENS)
     if fault := _fault(padded, ids, expected):
         raise InputError(f"{refusal}: {fault}")
     _log.warning("model %s is sampled slowly, without the paged cache: %s", name, reason)
@@ -77,11 +79,13 @@ def _cache_bytes(device: torch.device, cache_mib: int | None) -> int:
 
 
 def _fault(decoder: Decoder, ids: list[int], expected: Tensor) -> str:
+    decoder.prefill_tokens = _CHECKED_PIECE
     try:
         positions, logits = _decode(decoder, ids)
     except Exception as error:  # A model may refuse in any way.
         return f"its self-check raised {type(error).__name__}: {first_line(error)}"
     finally:
+        decoder.prefill_tokens = _PREFILL_TOKENS
         decoder.forget()
     wanted = expected[positions].float()
     errors = (logits.float() - wanted).std(-1) / wanted.std(-1)

@@ -12,13 +12,13 @@ from transformers import DynamicCache, PreTrainedModel
 
 from envfarm_trainer.batches import pad
 from envfarm_trainer.completion import Completion
-from envfarm_trainer.decoding import protocol
 from envfarm_trainer.routers import Routers
 
 
 class PaddedDecoder:
-    def __init__(self, model: PreTrainedModel, routers: Routers) -> None:
+    def __init__(self, model: PreTrainedModel, routers: Routers, prefill_tokens: int) -> None:
         self._model, self._routers = model, routers
+        self.prefill_tokens = prefill_tokens
         self._batch: _Batch | None = None
 
     def release(self, rollout: Hashable) -> None:
@@ -34,7 +34,7 @@ class PaddedDecoder:
             self._batch = _Batch(self._model, turns)
         batch = self._batch
         with self._routers.recording() as chosen:
-            logits = batch.forward()
+            logits = batch.forward(self.prefill_tokens)
         if chosen:
             batch.record(torch.stack(chosen, dim=1))
         return (batch.turns, logits) if batch.prefilled else ([], logits[:0])
@@ -65,13 +65,13 @@ class _Batch:
         self._ids, self._real = self._ids[rows], self._real[rows]
         self.turns = turns
 
-    def forward(self) -> Tensor:
+    def forward(self, tokens: int) -> Tensor:
         """Feeds the next columns, and returns the logits of the last one."""
         if self.prefilled:
             sampled = self._ids.new_tensor([turn.token_ids[-1:] for turn in self.turns])
             self._ids = torch.cat([self._ids, sampled], dim=1)
             self._real = torch.cat([self._real, sampled >= 0], dim=1)
-        start, columns = self._fed, max(protocol.PREFILL_TOKENS // len(self._ids), 1)
+        start, columns = self._fed, max(tokens // len(self._ids), 1)
         self._fed = min(start + columns, self._ids.shape[1])
         real = self._real[:, : self._fed]
         logits: Tensor = self._model(

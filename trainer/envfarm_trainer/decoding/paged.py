@@ -12,7 +12,6 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from envfarm_trainer.completion import Completion
-from envfarm_trainer.decoding import protocol
 from envfarm_trainer.decoding.attention import IMPLEMENTATION, Pass
 from envfarm_trainer.decoding.pages import PAGE_TOKENS
 from envfarm_trainer.decoding.scheduler import Chunk, Scheduler
@@ -26,8 +25,11 @@ _log = logging.getLogger("envfarm.sampler")
 class PagedDecoder:
     """It takes the model over: until `detach`, only this decoder can run it."""
 
-    def __init__(self, model: PreTrainedModel, routers: Routers, cache_bytes: int) -> None:
+    def __init__(
+        self, model: PreTrainedModel, routers: Routers, prefill_tokens: int, cache_bytes: int
+    ) -> None:
         self._model, self._routers, self._device = model, routers, model.device
+        self.prefill_tokens = prefill_tokens
         self._cache_bytes = cache_bytes
         self._own_attention = str(model.config._attn_implementation)
         self._warned = False
@@ -48,7 +50,7 @@ class PagedDecoder:
         self._scheduler, self._store = None, Store()
 
     def advance(self, turns: Sequence[Completion]) -> tuple[list[Completion], Tensor]:
-        self._scheduler = self._scheduler or Scheduler(self._bound, protocol.PREFILL_TOKENS)
+        self._scheduler = self._scheduler or Scheduler(self._bound, self.prefill_tokens)
         chunks = self._scheduler.plan(turns)
         self._grow(self._scheduler.pages.extent)
         logits = self._forward(chunks)

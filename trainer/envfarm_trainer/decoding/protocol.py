@@ -7,11 +7,11 @@ from torch import Tensor
 
 from envfarm_trainer.completion import Completion
 
-# Prefill goes in pieces, which bounds its memory, and the wait of a cancellation or a swap.
-PREFILL_TOKENS = 2048
-
 
 class Decoder(Protocol):
+    prefill_tokens: int
+    """The most that a pass reads of contexts. A change holds from the next `forget`."""
+
     def advance(self, turns: Sequence[Completion]) -> tuple[list[Completion], Tensor]:
         """Runs one forward pass for these turns, which are in order of arrival.
 
