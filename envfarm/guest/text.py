@@ -13,6 +13,7 @@ from envfarm.guest.files import read_up_to
 
 BLOCK_BYTES = 1 << 20
 
+_MOST_PROC_BYTES = 1 << 30
 _STRAYS_AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
 
 
@@ -45,6 +46,7 @@ class Text:
         self.head = read_up_to(descriptor, min(size, BLOCK_BYTES) or BLOCK_BYTES, 0)
         # A file in /proc claims to be empty, and one in /sys to fill a page.
         self.size = size if size > BLOCK_BYTES else len(self.head)
+        self._end = _MOST_PROC_BYTES if not size and self.size == BLOCK_BYTES else self.size
         self._descriptor = descriptor
         self._codec = _UTF_8
         for codec in _MARKED:
@@ -62,7 +64,7 @@ class Text:
 
     def in_time(self) -> AbstractContextManager[None]:
         """A deadline costs more than reading a small file."""
-        return deadline("use shell") if self.size > BLOCK_BYTES else nullcontext()
+        return deadline("use shell") if self._end > BLOCK_BYTES else nullcontext()
 
     def encode(self, exact: str) -> bytes:
         return self._codec.info.encode(exact, self._codec.errors)[0]
@@ -70,7 +72,7 @@ class Text:
     def __iter__(self) -> Iterator[Piece]:
         decoder = self._codec.info.incrementaldecoder(self._codec.errors)
         # Half a UTF-16 unit at the end is no text.
-        end = self.size - (self.size % 2 if self.is_utf_16 else 0)
+        end = self._end - (self._end % 2 if self.is_utf_16 else 0)
         block, offset, held = self.head[self.start : end], len(self.head), ""
         while True:
             is_last = offset >= end or not block

@@ -201,6 +201,12 @@ async def test_odd_files_are_described(disk):
     assert "Long lines are cut" in await disk("read_file", long)
 
 
+def test_a_file_that_claims_to_be_empty_is_read_to_its_end(monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 4)
+    with open("/proc/version") as file:
+        assert "".join(piece.shown for piece in text.Text(file.fileno(), 0)) == file.read()
+
+
 async def test_an_ordinary_read_or_edit_is_one_round_trip(disk):
     before = disk.round_trips
     assert await disk("read_file", b"a\r\nb\r\n") == "1\ta\n2\tb"
