@@ -1,0 +1,1 @@
+"""Self-summary, shown with the tiny MoE."""
