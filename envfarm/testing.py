@@ -12,12 +12,12 @@ from envfarm.config import ModelConfig
 from envfarm.episode import Episode, Score, Status, Stop, ToolCall, Turn
 from envfarm.errors import GuestError
 from envfarm.farm.farm import Farm
+from envfarm.farm.hangs import GraderThreads
 from envfarm.farm.stopwatch import waiting_on_farm
 from envfarm.farm.vm import VM
 from envfarm.files import Changes
 from envfarm.grading.attempt import Attempt
 from envfarm.grading.grader import Grader
-from envfarm.grading.hangs import GraderThreads
 from envfarm.grading.loading import vet
 from envfarm.grading.scoring import score_alone, score_of_wreck, score_together
 from envfarm.guest.trees import is_bytecode

@@ -7,7 +7,7 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
-from envfarm.grading.hangs import GraderThreads
+from envfarm.farm.hangs import GraderThreads
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Wrappers such as `timeout` deliver one signal twice.

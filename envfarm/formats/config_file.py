@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from envfarm import plugins
 from envfarm.errors import InputError
 from envfarm.inputs import ModelT, explain, first_fault, read_toml
 
@@ -98,6 +99,8 @@ def _anchor_table(name: str, table: dict[str, Any], base: Path) -> dict[str, Any
 def _anchor(key: str, value: Any, base: Path) -> Any:
     if key == "data" and isinstance(value, list):
         return [_anchor("tasks", item, base) for item in value]
+    if key == "tools" and isinstance(value, list):
+        return [plugins.anchored(tool, base) if isinstance(tool, str) else tool for tool in value]
     if key == "mix" and isinstance(value, list):
         return [_anchor_table(key, p, base) if isinstance(p, dict) else p for p in value]
     if not isinstance(value, str) or not value:

@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager
 from functools import cache
 from typing import Any
 
+from envfarm.farm import hangs
 from envfarm.farm.snapshot import Snapshot
 from envfarm.farm.vm import VM, ExecResult
-from envfarm.grading import hangs
 from envfarm.grading.attempt import Attempt
 from envfarm.grading.grader import Grader
 from envfarm.policy.chat import ChatModel, Completion

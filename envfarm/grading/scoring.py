@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from envfarm import plugins
 from envfarm.episode import Score
 from envfarm.errors import FarmError, GraderError, GuestError, ModelError
-from envfarm.grading import hangs
+from envfarm.farm import hangs
 from envfarm.grading.attempt import Attempt
 from envfarm.grading.grader import Grader
 from envfarm.grading.metering import Allowance, metered

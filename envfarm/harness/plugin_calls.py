@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from envfarm.errors import BudgetSpent, FarmError, GuestError, HarnessError, ModelError
-from envfarm.farm import stopwatch
+from envfarm.farm import hangs
 from envfarm.harness.tool import Tool, ToolContext, ToolError, capped
 from envfarm.plugins import describe_crash
 
@@ -33,26 +33,34 @@ def refusal_for(error: OSError | ValueError, path: object) -> ToolError:
 
 
 async def run_plugin(tool: Tool, context: ToolContext) -> str:
-    link, watch = context.vm.link, stopwatch.Stopwatch()
+    link = context.vm.link
     deadline = link.busy_seconds + context.seconds_left + _GRACE_SECONDS
-    task = asyncio.create_task(_run(tool, context, watch))
+    task = asyncio.create_task(_in_time(tool, context))
     try:
         while not (await asyncio.wait([task], timeout=_TICK_SECONDS))[0]:
             # The policy's arguments or files may be what keeps the VM busy, so this is scored.
             if link.busy_seconds > deadline:
                 raise ToolError("the episode's time ran out.")
-            if watch.seconds > tool.max_seconds:
-                raise HarnessError(f"tool {tool.name} gave no answer within {tool.max_seconds:g} s")
     finally:
         task.cancel()
-        await asyncio.wait([task], timeout=_GRACE_SECONDS)
-    if task.cancelled():
-        raise HarnessError(f"tool {tool.name} raised CancelledError")
+        await asyncio.wait([task])
     return task.result()
 
 
-async def _run(tool: Tool, context: ToolContext, watch: stopwatch.Stopwatch) -> str:
-    stopwatch.current.set(watch)
+async def _in_time(tool: Tool, context: ToolContext) -> str:
+    try:
+        task = await hangs.within(tool.max_seconds, _run(tool, context))
+        if not task.cancelled():
+            return task.result()
+        fault = "raised CancelledError"
+    except hangs.Hung:
+        fault = f"gave no answer within {tool.max_seconds:g} s"
+    except hangs.Stopped as offence:
+        fault = str(offence)
+    raise HarnessError(f"tool {tool.name} {fault}")
+
+
+async def _run(tool: Tool, context: ToolContext) -> str:
     with blaming(tool.name):
         try:
             output: object = await tool.run(context)

@@ -8,9 +8,11 @@ from types import SimpleNamespace
 import pytest
 
 from envfarm import InputError, TaskSet, plugins
+from envfarm.config import RunConfig
 from envfarm.config.harness import HarnessConfig
 from envfarm.episode import Episode, Status, Stop, Turn
 from envfarm.errors import HarnessError
+from envfarm.formats.config_file import load_config
 from envfarm.formats.task_folder import save_task
 from envfarm.formats.twins import problem_digest
 from envfarm.harness.setup import Harness
@@ -44,6 +46,13 @@ def test_a_task_chooses_from_or_adds_to_the_runs_tools_and_submit_is_always_ther
     assert names(["grep"], ["default", tools_for_tests.Count]) == ["grep", "count", submit]
     assert names(["grep", "glob"], ["!grep", "!shell"]) == ["glob", submit]
     assert names(["shell"], ["!shell", plugin("OtherShell")]) == ["shell", submit]
+
+
+def test_a_configs_tool_lies_beside_the_config(tmp_path):
+    shutil.copy(tools_for_tests.__file__, tmp_path / "own.py")
+    config = 'tasks = "t"\npolicy = "noop"\n[harness]\ntools = ["grep", "own.py:Count"]'
+    (file := tmp_path / "run.toml").write_text(config)
+    assert names(load_config(RunConfig, file, []).harness.tools) == ["grep", "count", "submit"]
 
 
 def test_an_installed_tool_goes_by_its_entry_points_name(monkeypatch):
@@ -108,6 +117,7 @@ def test_a_saved_task_takes_its_tools_file_along(tmp_path):
         ("cancels", "raised CancelledError"),
         ("forgets to return", "returned NoneType, not a string"),
         ("hangs", "gave no answer within 0.3 s"),
+        pytest.param("blocks", "gave no answer", marks=pytest.mark.heavy),
     ],
 )
 async def test_a_plugins_own_fault_is_the_harnesss(how, cause):

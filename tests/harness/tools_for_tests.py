@@ -1,5 +1,6 @@
 import asyncio
 import sys
+import time
 from collections.abc import Callable
 
 from envfarm import Tool, ToolContext, ToolError
@@ -44,6 +45,8 @@ class Acts(Tool):
                 raise asyncio.CancelledError
             case "hangs":
                 await asyncio.Event().wait()
+            case "blocks":
+                time.sleep(500)
             case "keeps the VM busy":
                 await context.vm.exec("sleep 500", timeout=500)
         return None

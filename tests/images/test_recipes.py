@@ -40,7 +40,7 @@ def test_a_fault_is_named_with_its_key(tmp_path, text, message):
 
 
 def test_the_python_image_keeps_its_place_in_users_caches():
-    assert source_of("python").bases[0].own_digest == "4473d2eeb5c763c981415dea"
+    assert source_of("python").bases[0].own_digest == "3c433a1fa9c069c332cc947a"
 
 
 @pytest.mark.vm

@@ -1,4 +1,4 @@
-"""Gives a grader's own code a deadline, however it hangs.
+"""Gives the code of a grader or a tool plugin a deadline, however it hangs.
 
 It may await for ever, block the event loop, block a thread, or catch its own cancellation.
 Nor can a task that it starts end the process.
