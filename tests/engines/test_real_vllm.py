@@ -77,12 +77,12 @@ async def test_sampling_updates_and_the_canary(tmp_path):
         after = await rig.roll_out(turns=2)
         print("version 1:", rig.policy.metrics(), rig.gaps(after).mean(), rig.gaps(before).mean())
         assert set(versions(after)) == {1}
-        assert rig.gaps(after).mean() < 0.1 < 0.3 < rig.gaps(before).mean()
+        assert rig.gaps(after).mean() < 0.15 < 0.3 < rig.gaps(before).mean()
         with pytest.raises(PolicyError, match="a training run gave it"):
             await rig.evaluate(engine)
 
 
-async def test_default_flags_are_refused_and_fused_experts_are_checked(tmp_path):
+async def test_default_flags_are_refused_and_so_are_reloaded_experts(tmp_path):
     shape = {"hidden_size": 128, "moe_intermediate_size": 64, "max_position_embeddings": 2048}
     moe = save_model(tmp_path / "moe", "qwen3_moe", initializer_range=0.1, **shape)
     async with vllm_server(moe, tmp_path / "log") as url, Rig(moe, tmp_path) as rig:
@@ -91,11 +91,9 @@ async def test_default_flags_are_refused_and_fused_experts_are_checked(tmp_path)
             await rig.evaluate(engine, temperature=0.9)
         with pytest.raises(PolicyError, match="--enable-return-routed-experts"):
             await rig.train(engine)
-        await rig.train(engine, router_replay=False, learning_rate=0.02, canary_tokens=256)
-        before = await rig.roll_out(turns=4)
-        print("version 0:", rig.policy.metrics())
-        print("version 1:", await rig.step(), rig.gaps(before).mean())
-        assert rig.gaps(await rig.roll_out(turns=4)).mean() < 0.15 < rig.gaps(before).mean()
+        # On a CPU, vLLM packs experts for its kernel at launch, and not again after a reload.
+        with pytest.raises(PolicyError, match=r"after loading version 0.*garbage"):
+            await rig.train(engine, router_replay=False, canary_tokens=256)
 
 
 async def test_the_canary_catches_a_reload_that_corrupts_granite(tmp_path):

@@ -132,6 +132,7 @@ async def test_a_bad_update_stops_the_run_before_it_serves(rig, dialect, on_relo
         ("vllm", {"with_routes": False}, "--enable-return-routed-experts, or set train.router_re"),
         ("sglang", {"with_routes": False}, "--enable-return-routed-experts"),
         ("vllm", {"dev_mode": False}, "VLLM_SERVER_DEV_MODE=1"),
+        ("vllm", {"on_reload": "garble"}, "after loading version 0.*garbage after a reload"),
         ("sglang", {"on_reload": "fail"}, "update_weights_from_disk with 400.*Worker failed"),
     ],
 )

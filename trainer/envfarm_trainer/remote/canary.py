@@ -81,7 +81,8 @@ class Canary:
     ) -> None:
         if version and before and self._is_unchanged(reading, before):
             cause = "the update was not applied, as the engine predicts what it did before"
-        elif reading.gap > _GARBAGE_NATS:
+        # Version 0 is what it was right with a moment ago.
+        elif reading.gap > _GARBAGE_NATS or (before and not version):
             cause = "it writes garbage after a reload, which it may not support for this model"
         else:
             cause = "it loaded only some of the weights, or computes another model with them"

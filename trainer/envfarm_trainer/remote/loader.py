@@ -83,6 +83,7 @@ class Loader:
         await self._dialect.resume()  # A run that was killed may have left it paused.
         if reading := await self._read(0):
             self._canary.judge_launch(self._dialect, reading)
+            self.reading = reading
 
     async def _update(self, version: int, drain: Callable[[], Awaitable[None]]) -> None:
         dialect, store = self._dialect, self._board.store
