@@ -2,11 +2,14 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import NamedTuple
 
-from rapidfuzz.distance import Indel
+from rapidfuzz.distance import Indel, Prefix
 
+from envfarm.harness.apply.placement import HEAD, TAIL, Hold, Placement, lead, place
 from envfarm.harness.apply.refusals import Budget
-from envfarm.harness.apply.scoring import Placement, place
+from envfarm.harness.apply.scoring import score
 from envfarm.harness.apply.sketch import Hunk
 from envfarm.harness.apply.source import Source
 
@@ -14,73 +17,83 @@ _NEIGHBOURS = 3
 _FEW = 12
 
 
-def candidates(source: Source, hunk: Hunk, budget: Budget) -> list[Placement]:
+class Candidate(NamedTuple):
+    score: float
+    placement: Placement
+
+
+def candidates(source: Source, hunk: Hunk, budget: Budget) -> list[Candidate]:
     """The best comes first."""
     spans = sorted(set(_spans(source, hunk, budget)))
-    placements = [place(source, hunk, start, end, budget) for start, end in spans if start <= end]
-    return sorted(placements, key=lambda placement: -placement.score)
+    placements = (place(source, hunk, start, end, budget) for start, end in spans)
+    scored = [
+        Candidate(score(source, one, budget), one) for one in placements if not _only_trims(one)
+    ]
+    return sorted(scored, key=lambda candidate: -candidate.score)
+
+
+def namesakes(source: Source, key: str, budget: Budget) -> list[int]:
+    """The lines of the file that define the same name."""
+    if (start := lead(key)) is None:
+        return []
+    budget.spend(len(source) // 10)
+    return [number for number, line in enumerate(source.keys) if line.startswith(start)]
+
+
+def _only_trims(placement: Placement) -> bool:
+    """With an outer marker left out, a heading would otherwise read as deleting all above it."""
+    return Hold.EDGE in placement.holds and not any(gap.new for gap in placement.gaps)
 
 
 def _spans(source: Source, hunk: Hunk, budget: Budget) -> Iterator[tuple[int, int]]:
-    keys, size = hunk.keys, len(hunk.keys)
-    starts = source.places.get(keys[0], [])
-    ends = [number + 1 for number in source.places.get(keys[-1], [])]
-    top = [] if hunk.marked[0] else [0]
-    bottom = [] if hunk.marked[1] else [len(source)]
-    budget.spend(size + len(ends) // 10)
+    keys, size, total = hunk.keys, len(hunk.keys), len(source)
+    places = {n: source.places[key] for n, key in enumerate(keys) if key and key in source.places}
+    firsts, lasts = (places.get(n) or namesakes(source, keys[n], budget) for n in (0, size - 1))
+    top, bottom = [0] * (not hunk.marked[HEAD]), [total] * (not hunk.marked[TAIL])
     yield from ((edge, edge) for edge in top + bottom)
-    for offset, number in _seeds(source, hunk, budget):
-        budget.spend(50 + 2 * size + size * size // 30)
-        held_starts = _near(starts, number - offset, 0, number)
-        held_ends = _near(ends, number + size - offset, number + 1, len(source))
-        reach = 2 * size + 20
-        loose_starts = [
-            number - n
-            for n in _reaches(
-                source.keys[max(number - reach, 0) : number][::-1], keys[:offset][::-1]
-            )
-        ]
-        loose_ends = [
-            number + 1 + n
-            for n in _reaches(source.keys[number + 1 : number + reach], keys[offset + 1 :])
-        ]
-        for start in held_starts + loose_starts + top * (number < reach):
-            for end in held_ends + loose_ends + bottom * (len(source) - number < reach):
-                yield start, end
-    if len(starts) * len(ends) <= _FEW:
-        yield from ((start, end) for start in starts for end in ends if start < end)
+    if len(firsts) * len(lasts) <= _FEW:
+        yield from ((first, last + 1) for first, last in product(firsts, lasts) if first <= last)
+    reach = 2 * size + 20
+    for offset, number in _seeds(places | {0: firsts, size - 1: lasts}):
+        budget.spend(100 + 4 * size + size * size // 30)
+        above = source.keys[max(number - reach, 0) : number][::-1]
+        below = source.keys[number + 1 : number + reach]
+        starts = [number - lines for lines in _reaches(above, keys[:offset][::-1])]
+        ends = [number + lines for lines in _reaches(below, keys[offset + 1 :])]
+        if offset:
+            starts += _near(firsts, 0, number, [number, number - offset])
+        if offset < size - 1:
+            ends += _near(lasts, number + 1, total, [number, number + size - 1 - offset])
+        starts += top * (number < reach)
+        pasts = [end + 1 for end in ends] + bottom * (total - number < reach)
+        yield from product(set(starts), set(pasts))
 
 
-def _seeds(source: Source, hunk: Hunk, budget: Budget) -> set[tuple[int, int]]:
-    """Lines of the hunk, each with a line of the file that it could be."""
-    keys, last = hunk.keys, len(hunk.keys) - 1
-    known = [offset for offset, key in enumerate(keys) if key and key in source.places]
-    if not known:
-        return set()
-
-    def count(offset: int) -> int:
-        return len(source.places[keys[offset]])
-
-    rarest = {min(part, key=count) for part in (known[:3], known[-3:], known)}
-    ends = {0, last}.intersection(known)
-    most = max(_FEW, min(map(count, known)))
-    chosen = {offset for offset in rarest | ends if count(offset) <= most}
-    budget.spend(sum(map(count, chosen)))
-    return {(offset, number) for offset in chosen for number in source.places[keys[offset]]}
+def _seeds(places: dict[int, list[int]]) -> Iterator[tuple[int, int]]:
+    """The hunk's outermost and rarest known lines, each with a line of the file that it may be."""
+    counts = {offset: len(numbers) for offset, numbers in sorted(places.items()) if numbers}
+    if known := list(counts):
+        rarest = {min(part, key=counts.__getitem__) for part in (known[:3], known[-3:], known)}
+        most = max(_FEW, 3 * min(counts.values()))
+        for offset in {known[0], known[-1], *rarest}:
+            if counts[offset] <= most:
+                yield from ((offset, number) for number in places[offset])
 
 
-def _near(numbers: Sequence[int], wanted: int, low: int, high: int) -> list[int]:
-    """Those from `low` to `high` that are nearest to `wanted`, and the first and last if few."""
-    first, past = bisect_left(numbers, low), bisect_left(numbers, high + 1)
-    middle = bisect_left(numbers, wanted, first, past)
-    return list(numbers[max(first, middle - _NEIGHBOURS) : min(past, middle + _NEIGHBOURS)])
+def _near(numbers: Sequence[int], low: int, high: int, targets: Sequence[int]) -> list[int]:
+    """Of the numbers from `low` up to `high`, a few on each side of each target."""
+    first, past = bisect_left(numbers, low), bisect_left(numbers, high)
+    near: list[int] = []
+    for target in targets:
+        middle = bisect_left(numbers, target, first, past)
+        near += numbers[max(first, middle - _NEIGHBOURS) : min(past, middle + _NEIGHBOURS)]
+    return near
 
 
 def _reaches(old: list[str], new: list[str]) -> list[int]:
     """How far into `old` the unchanged lines could go, if `new` ends in new ones."""
     blocks = [block for block in Indel.opcodes(old, new).as_matching_blocks() if block.size]
-    run = blocks[0].size if blocks and blocks[0].a == blocks[0].b == 0 else 0
-    reaches = [run, *(block.a + block.size for block in blocks[-2:])]
+    reaches = [Prefix.similarity(old, new), *(block.a + block.size for block in blocks[-2:])]
     return [_less_blanks(old, reach) for reach in reaches]
 
 

@@ -27,10 +27,10 @@ _WITHOUT_DOTS = re.compile(
     rf"|(?:(?:the )?(?:rest|everything else|(?:other |previous )?{_THINGS}) )?{_STAYS}"
     r"|same as before|no changes(?: here| above| below)?"
 )
+_OPENER = r"(?:#|//|/\*|<!--|--)"
 _HINTS = re.compile(
-    rf"(?:#|//|/\*|<!--|--)\s?\(?{_DOTS}|\{{ ?{_DOTS} ?\}}|\({_DOTS}\)"
-    rf"|{_DOTS} ?(?:existing|rest of)\b"
-    r"|(?:#|//|/\*|<!--|--).*\b(?:unchanged|existing|rest of|as before|omitted|the same)\b"
+    rf"{_OPENER} ?\(?{_DOTS}|\{{ ?{_DOTS} ?\}}|\({_DOTS}\)|{_DOTS} ?(?:existing|rest of)\b"
+    rf"|{_OPENER}.{{0,30}}\b(?:existing|rest of|{_STAYS})\b.{{0,30}}$"
 )
 
 

@@ -1,145 +1,113 @@
-"""How likely it is that a hunk was meant to replace a given stretch of the file."""
+"""How likely it is that a placement is the one that was meant."""
 
 import math
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Sequence
+from operator import mul
 from typing import NamedTuple
 
-from rapidfuzz.distance import Indel
+from rapidfuzz.distance import LCSseq
 
+from envfarm.harness.apply.placement import HEAD, SIDES, TAIL, Hold, Placement
 from envfarm.harness.apply.refusals import Budget
-from envfarm.harness.apply.sketch import Hunk
-from envfarm.harness.apply.source import Change, Source, indent
+from envfarm.harness.apply.source import Source, indent
 
-_COMPARED_CHARS = 1000
+TELLING = 5.0
+"""A line with more rarity than this is long, and the file has it once."""
+_COMPARED_CHARS = 4000
 _WORD = re.compile(r"\w+|\S")
 
 
 class Evidence(NamedTuple):
-    context: float = 0
+    """Counts are logarithms, as new code is often a copy of many old lines."""
+
+    context: float
     """How rare the unchanged lines at the two ends are."""
-    kept: float = 0
-    """The same for those between changes."""
-    likeness: float = 0
-    """Of the new lines to those that they replace."""
-    removes: float = 0
-    removed: float = 0
-    """The logarithm of how many lines go with nothing like them in their place."""
-    changes: float = 0
-    idle: float = 0
-    unbalanced: float = 0
-    """It opens or closes other brackets than the lines that it replaces."""
-    escapes: float = 0
+    copied: float
+    """How rare the lines are that it adds, though the file has them elsewhere."""
+    rare_lost: float
+    """Lines that the file has once, and that go with nothing like them in their place."""
+    idle: float
+    """It changes nothing."""
+    replaces: float
+    """It both removes and adds lines."""
+    likeness: float
+    """Of the lines that it adds to those that it removes."""
+    lost_words: float
+    unbalanced: float
+    """It is loose, and opens or closes other brackets than the lines that it stands for."""
+    escapes: float
     """It removes a line from outside the block that it shows."""
-    loose_ends: float = 0
-    """Ends with neither an unchanged line nor the file's own end to hold them."""
-    unmarked_ends: float = 0
+    named_ends: float
+    loose_ends: float
+    unmarked_ends: float
     """Ends of the sketch where the file goes on, though no marker says so."""
-    trimmed: float = 0
-    """Lines that go from an end of the file, with nothing like them in their place."""
 
 
+# A logistic regression on the edits of the projects that docs/apply.md names.
 WEIGHTS = Evidence(
-    context=2.0,
-    kept=1.0,
-    likeness=4.0,
-    removes=-1.0,
-    removed=-2.0,
-    changes=-0.5,
-    idle=-3.0,
-    unbalanced=-4.0,
-    escapes=-3.0,
-    loose_ends=-5.0,
-    unmarked_ends=-3.0,
-    trimmed=-1.5,
+    context=2.3,
+    copied=-0.9,
+    rare_lost=-0.8,
+    idle=-3.7,
+    replaces=-2.3,
+    likeness=4.4,
+    lost_words=-0.7,
+    unbalanced=-3.1,
+    escapes=-2.5,
+    named_ends=2.0,
+    loose_ends=-3.3,
+    unmarked_ends=-2.8,
 )
 
 
-@dataclass(frozen=True)
-class Placement:
-    hunk: Hunk
-    start: int
-    end: int
-    changes: Sequence[Change]
-    loose: tuple[bool, bool]
-    evidence: Evidence
-    score: float
-    """A difference between two scores is roughly the logarithm of their odds."""
+def score(source: Source, placement: Placement, budget: Budget) -> float:
+    """The difference between two scores is roughly the logarithm of their odds."""
+    return math.fsum(map(mul, WEIGHTS, weigh(source, placement, budget)))
 
 
-def place(source: Source, hunk: Hunk, start: int, end: int, budget: Budget) -> Placement:
-    old, new = source.keys[start:end], hunk.keys
-    budget.spend(40 + 2 * len(new) + len(old) + len(old) * len(new) // 100)
-    gaps = list(_gaps(old, new))
-    changes = [Change(start + a, start + b, hunk.lines[c:d]) for a, b, c, d in gaps]
-    head, tail = (gaps[0][2], len(new) - gaps[-1][3]) if gaps else (len(new), 0)
-    ends = [(start == 0, old[:1] == new[:1], 0), (end == len(source), old[-1:] == new[-1:], -1)]
-    loose, unmarked, trimmed, likeness, removed = [], 0, 0.0, 0.0, 0.0
-    unlike = []
-    for a, b, c, d in gaps:
-        budget.spend(20 + 10 * min(b - a, d - c, 20))
-        alike = _likeness(old[a:b], new[c:d])
-        count = sum(map(bool, old[a:b]))
-        likeness += alike * math.sqrt(min(count, d - c))
-        unlike.append(count - alike * min(count, d - c))
-    removed = sum(unlike)
-    for (at_edge, is_held, side), is_marked in zip(ends, hunk.marked, strict=True):
-        loose.append(not is_held and (is_marked or not at_edge))
-        unmarked += not (is_marked or at_edge)
-        trimmed += 0 if is_held or not gaps else unlike[side]
-    between = (new[before[3] : after[2]] for before, after in pairwise(gaps))
-    gone = [key for a, b, _, _ in gaps for key in old[a:b] if key]
-    evidence = Evidence(
-        context=_rarity(source, new[:head]) + _rarity(source, new[len(new) - tail :]),
-        kept=sum(_rarity(source, keys) for keys in between),
-        likeness=likeness,
-        removes=bool(gone),
-        removed=math.log1p(removed),
-        changes=len(gaps),
+def weigh(source: Source, placement: Placement, budget: Budget) -> Evidence:
+    hunk, gaps, holds = placement.hunk, placement.gaps, placement.holds
+    old, new = source.keys[placement.start : placement.end], hunk.keys
+    budget.spend(40 + len(new) + (sum(map(len, old)) + sum(map(len, new))) // 100)
+    removed = [key for gap in gaps for key in gap.old]
+    added = [key for gap in gaps for key in gap.new]
+    likeness, lost_words = compare(removed, added, budget)
+    ends = (new[: gaps[HEAD].new_range.start], new[gaps[TAIL].new_range.stop :]) if gaps else [new]
+    at_edge = (placement.start == 0, placement.end == len(source))
+    return Evidence(
+        context=sum(math.log1p(sum(rarity(source, key) for key in keys)) for keys in ends),
+        copied=math.log1p(sum(rarity(source, key) for key in added if key in source.places)),
+        rare_lost=math.log1p(sum(rarity(source, key) > TELLING for key in removed))
+        * (1 - likeness),
         idle=not gaps,
-        unbalanced=_depth(old, budget) != _depth(new, budget),
-        escapes=bool(gone) and min(map(indent, gone)) < min(map(indent, filter(None, new))),
-        loose_ends=sum(loose),
-        unmarked_ends=unmarked,
-        trimmed=trimmed,
+        replaces=bool(removed and added),
+        likeness=likeness,
+        lost_words=math.log1p(lost_words),
+        unbalanced=Hold.LOOSE in holds and depth(old) != depth(new),
+        escapes=bool(removed) and min(map(indent, removed)) < min(map(indent, filter(None, new))),
+        named_ends=holds.count(Hold.NAME),
+        loose_ends=holds.count(Hold.LOOSE),
+        unmarked_ends=sum(not (hunk.marked[side] or at_edge[side]) for side in SIDES),
     )
-    return Placement(hunk, start, end, changes, (loose[0], loose[1]), evidence, weigh(evidence))
 
 
-def weigh(evidence: Evidence) -> float:
-    return sum(weight * amount for weight, amount in zip(WEIGHTS, evidence, strict=True))
-
-
-def _gaps(old: list[str], new: list[str]) -> Iterator[tuple[int, int, int, int]]:
-    """Each range of `old` that differs, with the range of `new` that it becomes."""
-    in_old = in_new = 0
-    for block in Indel.opcodes(old, new).as_matching_blocks():
-        if (block.a, block.b) != (in_old, in_new):
-            yield in_old, block.a, in_new, block.b
-        in_old, in_new = block.a + block.size, block.b + block.size
-
-
-def _rarity(source: Source, keys: Sequence[str]) -> float:
-    """It grows ever more slowly, as new code is often a copy of several old lines."""
-    return math.sqrt(sum(_line_rarity(source, key) for key in keys))
-
-
-def _line_rarity(source: Source, key: str) -> float:
+def rarity(source: Source, key: str) -> float:
+    """From 0.2 for a blank line to 6 for a long one that the file has once."""
     if not key:
         return 0.2
-    return min(len(key.lstrip()) / 2 + 1, 6) / math.sqrt(len(source.places.get(key, key)))
+    return min(len(key.lstrip()) / 2 + 1, 6) / math.sqrt(len(source.places[key]))
 
 
-def _likeness(old: Sequence[str], new: Sequence[str]) -> float:
-    if not (old and new):
-        return 0
-    a, b = (_WORD.findall(" ".join(side)[:_COMPARED_CHARS]) for side in (old, new))
-    return Indel.normalized_similarity(a, b) ** 2
+def compare(old: Sequence[str], new: Sequence[str], budget: Budget) -> tuple[float, float]:
+    """How alike they are, from 0 to 1, and about how many words of `old` are not in `new`."""
+    texts = [" ".join(old), " ".join(new)]
+    a, b = (_WORD.findall(text[:_COMPARED_CHARS]) for text in texts)
+    budget.spend((len(a) + len(b)) // 3 + len(a) * len(b) // 5000)
+    common, unread = LCSseq.similarity(a, b), max(len(texts[0]) - _COMPARED_CHARS, 0)
+    return 2 * common / max(len(a) + len(b), 1), len(a) - common + unread / 5
 
 
-def _depth(keys: Sequence[str], budget: Budget) -> int:
+def depth(keys: Sequence[str]) -> int:
     text = "".join(keys)
-    budget.spend(len(text) // 100)
     return sum(map(text.count, "([{")) - sum(map(text.count, ")]}"))

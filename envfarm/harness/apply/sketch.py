@@ -7,10 +7,11 @@ from functools import cached_property
 from itertools import pairwise
 
 from envfarm.harness.apply.markers import is_marker
-from envfarm.harness.apply.refusals import Refusal
+from envfarm.harness.apply.refusals import Refusal, cite
 from envfarm.harness.apply.source import Source, split_lines
 
-MAX_SKETCH_LINES = 20_000
+MAX_SKETCH_LINES = 10_000
+MAX_SKETCH_CHARS = 500_000
 _PYTHON = (".py", ".pyi")
 _PROSE = (".md", ".markdown", ".mdx")
 
@@ -30,11 +31,12 @@ class Hunk:
     def keys(self) -> list[str]:
         return [line.rstrip() for line in self.lines]
 
+    def __str__(self) -> str:
+        return f"the part at line {self.number} of the sketch ({cite(self.lines[0])})"
+
 
 def parse(sketch: str, source: Source, path: str) -> list[Hunk]:
-    lines = unfenced(sketch, path)
-    if len(lines) > MAX_SKETCH_LINES:
-        raise Refusal(f"the sketch has over {MAX_SKETCH_LINES} lines. Send it in parts.")
+    lines = read_sketch(sketch, path)
     hunks = []
     for before, after in pairwise([-1, *find_markers(lines, source, path), len(lines)]):
         if filled := [n for n in range(before + 1, after) if lines[n].strip()]:
@@ -47,6 +49,17 @@ def parse(sketch: str, source: Source, path: str) -> list[Hunk]:
     if not hunks:
         raise Refusal("the sketch has no code. Show the new lines between unchanged ones.")
     return hunks
+
+
+def read_sketch(sketch: str, path: str) -> list[str]:
+    if len(sketch) > MAX_SKETCH_CHARS or sketch.count("\n") > MAX_SKETCH_LINES:
+        raise Refusal(
+            f"the sketch has over {MAX_SKETCH_LINES} lines or {MAX_SKETCH_CHARS} characters."
+            " Send it in parts."
+        )
+    if "\0" in sketch or re.search("[\ud800-\udfff]", sketch):
+        raise Refusal("the sketch has a NUL, or is not valid Unicode. Use shell.")
+    return unfenced(sketch, path)
 
 
 def unfenced(text: str, path: str) -> list[str]:

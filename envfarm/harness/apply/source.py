@@ -6,9 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from envfarm.harness.apply.refusals import Refusal, cite
+from envfarm.harness.apply.refusals import Budget, Refusal, cite
 
 MAX_LINES = 200_000
+_PIECE_CHARS = 1 << 16
+_STRAYS_AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
 
 
 class Change(NamedTuple):
@@ -22,13 +24,14 @@ class Change(NamedTuple):
 class Source:
     def __init__(self, data: bytes) -> None:
         if b"\0" in data:
-            raise Refusal("the file is binary, or UTF-16. Use shell.")
+            raise Refusal("it is binary, or UTF-16. Use edit_file or shell.")
         if data.count(b"\n") > MAX_LINES:
-            raise Refusal(f"the file has over {MAX_LINES} lines. Use edit_file.")
+            raise Refusal(f"it has over {MAX_LINES} lines. Use edit_file.")
         self.data = data
         self._bom = codecs.BOM_UTF8 if data.startswith(codecs.BOM_UTF8) else b""
         self._raw = list(io.BytesIO(data[len(self._bom) :]))
-        self.lines = split_lines(data.decode("utf-8-sig", errors="replace"))
+        self._is_latin_1 = not data.isascii() and data.decode(errors="ignore").isascii()
+        self.lines = split_lines(shown(data))
         self.keys = [line.rstrip() for line in self.lines]
         """What lines are compared by, as models do not copy trailing spaces."""
         places = defaultdict(list)
@@ -39,28 +42,47 @@ class Source:
     def __len__(self) -> int:
         return len(self.lines)
 
+    def block_end(self, start: int, depth: int, budget: Budget) -> int:
+        """The first line from `start` on that is indented by `depth` or less."""
+        keys = self.keys
+        outside = (n for n in range(start, len(keys)) if keys[n] and indent(keys[n]) <= depth)
+        end = next(outside, len(keys))
+        budget.spend(end - start)
+        return end
+
     def changed(self, changes: Iterable[Change]) -> bytes:
         """The changes are in order. All other lines keep their bytes."""
-        raw, is_utf8 = self._raw.copy(), self.data.decode(errors="replace").encode() == self.data
+        raw = self._raw.copy()
         if is_unended := bool(raw) and not raw[-1].endswith(b"\n"):
-            raw[-1] += (last_end := self._line_end(len(raw) - 2))
+            raw[-1] += _end_of(raw[-2]) if raw[1:] else b"\n"
         merged, done = [], 0
         for start, end, lines in changes:
-            line_end = self._line_end(min(start, len(raw) - 1 - is_unended))
-            merged += raw[done:start] + [_encoded(line, is_utf8) + line_end for line in lines]
+            line_end = _end_of(raw[min(start, len(raw) - 1)]) if raw else b"\n"
+            merged += raw[done:start] + [self._encoded(line) + line_end for line in lines]
             done = end
         merged += raw[done:]
         if is_unended and merged:
-            is_the_same = merged[-1] is raw[-1]
-            merged[-1] = merged[-1].removesuffix(last_end if is_the_same else _end_of(merged[-1]))
+            last = merged[-1]
+            merged[-1] = self._raw[-1] if last is raw[-1] else last.removesuffix(_end_of(last))
         return self._bom + b"".join(merged)
 
-    def _line_end(self, number: int) -> bytes:
-        return _end_of(self._raw[number]) if number >= 0 else b"\n"
+    def _encoded(self, line: str) -> bytes:
+        try:
+            return line.encode("latin-1" if self._is_latin_1 else "utf-8")
+        except UnicodeEncodeError:
+            raise Refusal(f"it is Latin-1, in which {cite(line)} cannot be written.") from None
+
+
+def shown(data: bytes) -> str:
+    """As `read_file` has it: UTF-8, with any stray byte as Latin-1."""
+    text = data.decode("utf-8-sig", errors="surrogateescape")
+    # In pieces, so that other threads get their turn.
+    pieces = (text[at : at + _PIECE_CHARS] for at in range(0, len(text), _PIECE_CHARS))
+    return "".join(piece.translate(_STRAYS_AS_LATIN_1) for piece in pieces)
 
 
 def split_lines(text: str) -> list[str]:
-    """Only LF and CRLF end a line, as in `read_file`."""
+    """Only LF and CRLF end a line."""
     return text.replace("\r\n", "\n").removesuffix("\n").split("\n") if text else []
 
 
@@ -70,12 +92,3 @@ def indent(line: str) -> int:
 
 def _end_of(line: bytes) -> bytes:
     return b"\r\n" if line.endswith(b"\r\n") else b"\n"
-
-
-def _encoded(line: str, is_utf8: bool) -> bytes:
-    if not (is_utf8 or line.isascii()):
-        raise Refusal(
-            f"the file is not UTF-8, so the new line {cite(line)} has to be ASCII. Use edit_file"
-            " for the part of it that changes, or shell."
-        )
-    return line.encode()

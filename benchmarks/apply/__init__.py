@@ -1,0 +1,1 @@
+"""How often `apply` merges right: `python -m benchmarks.apply [REPOSITORY]`."""
