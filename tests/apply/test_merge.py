@@ -129,7 +129,8 @@ def test_a_closing_brace_of_new_code_is_not_taken_for_context():
         (f"{M}print(1)\n{M}", r"starts with 'print\(1\)'.* unchanged lines before"),
         (f"{M}    print(1)\n", "starts with"),
         (f"{M}        net = sum(self.items)\n        log(net)\n{M}", "ends with 'log"),
-        (f"{M}def total(self):\n    return 1\n{M}", "starts with"),
+        (f"{M}def total(self):\n    return 1\n", "Line 12 of the file .* indented differently"),
+        ("print('something else')\n", "To replace the whole file, use write_file"),
         (f"{M}{TAX}{M}import math\nimport os\n\nRATE = 0.2\n{M}", "Keep the file's order"),
         (f"{M}{TAX.replace('net * RATE', '(net')}{M}", "would not parse"),
         (f"{M}import math\n\nRATE = 0.2\n{M}", "changes nothing"),
@@ -137,6 +138,7 @@ def test_a_closing_brace_of_new_code_is_not_taken_for_context():
         (f"{M}class Cart:\n    # ... I trimmed it\n\n\ndef rounded(price):\n{M}", "may stand for"),
         (f"{M}class Cart:\n    ...\n\n\ndef rounded(price):\n{M}", "may stand for"),
         (f"{M}RATE = 0.2\nclass Cart: ...  # unchanged\ndef rounded(price):\n{M}", "may stand for"),
+        (f'# ... the header\n"""Prices."""\n{M}', "may stand for"),
         (M, "has no code"),
         ("", "has no code"),
         (f"{M}RATE = '\0'\n{M}", "NUL"),
@@ -158,8 +160,6 @@ def test_a_sketch_with_no_marker_keeps_the_rest_or_is_refused():
     assert merged(TAXED) == TAXED
     with pytest.raises(Refusal, match=r"no marker, and would make the file \d+ lines shorter"):
         merged(f"{start}\n\n{SHOP[SHOP.index('def rounded') :]}")
-    with pytest.raises(Refusal):
-        merged("print('something else')\n")
 
 
 def test_a_real_ellipsis_is_code():

@@ -83,6 +83,12 @@ def test_at_a_loose_end_the_model_may_insert_or_replace_but_reach_no_further():
         verify("a.py", text.encode(), sketch, text.replace("read()\n    check()", "scan(all)"))
 
 
+def test_the_model_spaces_a_new_function():
+    method = "    def clear(self):\n        del self.items[:]\n"
+    answer = SHOP.replace("    def mean", f"{method}\n    def mean")
+    assert verify("shop.py", SHOP.encode(), M + method + M, answer).data.decode() == answer
+
+
 def test_the_model_may_place_a_change_that_has_no_context():
     answer = SHOP.replace("if not self.items", "if len(self.items) == 0", 1)
     sketch = f"{M}        if len(self.items) == 0:\n{M}"

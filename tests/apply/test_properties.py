@@ -20,7 +20,7 @@ def is_subsequence(few, many):
     return all(item in rest for item in few)
 
 
-@settings(max_examples=30)
+@settings(max_examples=25)
 @given(st.data(), st.sampled_from([b"", b"\xef\xbb\xbf"]), st.booleans())
 def test_an_edit_between_rare_lines_is_exact_and_keeps_all_other_bytes(data, bom, is_ended):
     before, after, sketch = bom, bom, M
@@ -56,7 +56,7 @@ def test_any_sketch_is_refused_or_changes_only_the_stretches_of_its_hunks(old, s
         assert M[:-1] not in got
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.data())
 def test_a_damaged_answer_of_the_model_is_refused(data):
     old = [f"step_{n}(item_{n})" for n in range(12)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from envfarm.harness.apply.markers import is_marker, may_be_marker
-from envfarm.harness.apply.placement import HEAD, TAIL, Gap, Hold, Placement, lead
+from envfarm.harness.apply.placement import HEAD, SIDES, TAIL, Gap, Hold, Placement, lead
 from envfarm.harness.apply.refusals import Refusal, cite
 from envfarm.harness.apply.sketch import Hunk
 from envfarm.harness.apply.source import Change, Source, indent
@@ -79,9 +79,8 @@ def _check_for_lost_markers(placement: Placement) -> None:
     for gap in placement.gaps:
         if line := _possible_marker(placement.hunk, gap):
             raise Refusal(
-                f"{cite(line)} may stand for existing code, but as text it would replace"
-                f" {len(gap.old)} lines. Write a marker as a comment `... existing code ...` on a"
-                " line of its own. If it is text, use edit_file."
+                f"{cite(line)} may stand for existing code, or may be text. Write a marker as a"
+                " comment `... existing code ...` on a line of its own. For text, use edit_file."
             )
     lost = sum(len(gap.old) - len(gap.new) for gap in placement.gaps)
     if not any(placement.hunk.marked) and lost > _MOST_LOST_WITH_NO_MARKER:
@@ -92,9 +91,10 @@ def _check_for_lost_markers(placement: Placement) -> None:
 
 
 def _possible_marker(hunk: Hunk, gap: Gap) -> str | None:
-    """A line that was taken as text, though it may stand for those that this gap removes."""
+    """A line that was taken as text, though it may stand for lines of the file."""
     if [key.strip() for key in gap.old] in ([], ["pass"]):
-        return None
+        outermost = (hunk.keys[side] for side in SIDES if not hunk.marked[side])
+        return next((key for key in outermost if key in gap.new and _is_doubtful(key)), None)
     loses_lines = len(gap.old) > len(gap.new)
     if loses_lines:
         around = hunk.keys[max(gap.new_range.start - 1, 0) : gap.new_range.stop + 1]
@@ -103,6 +103,11 @@ def _possible_marker(hunk: Hunk, gap: Gap) -> str | None:
     if loses_lines or not any(map(may_be_marker, gap.old)):
         return next(filter(may_be_marker, gap.new), None)
     return None
+
+
+def _is_doubtful(key: str) -> bool:
+    is_a_stub = key.strip() == "..." or key.endswith(": ...")
+    return may_be_marker(key) and not is_a_stub
 
 
 def _check_for_trimming(source: Source, placements: Sequence[Placement]) -> None:

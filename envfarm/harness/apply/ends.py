@@ -21,6 +21,10 @@ def addition(source: Source, hunk: Hunk, budget: Budget) -> Placement | None:
     known = [key for key in hunk.keys if key and key in source.places]
     if hunk.keys[side] in known or any(rarity(source, key) > TELLING for key in known):
         return None
+    # A method that is shown without its indentation is not a new function.
+    start = lead(hunk.keys[0]) or hunk.keys[0]
+    if any(text.startswith(start) for text in _unindented(source)):
+        return None
     placement = place(source, hunk, at, at, budget)
     return placement if _is_new(source, placement, side, budget) else None
 
@@ -28,22 +32,29 @@ def addition(source: Source, hunk: Hunk, budget: Budget) -> Placement | None:
 def check_ends(source: Source, placement: Placement, budget: Budget) -> None:
     if placement.start == placement.end:
         if not addition(source, placement.hunk, budget):
-            raise unheld(placement.hunk, HEAD if placement.start else TAIL)
+            raise unheld(source, placement.hunk, HEAD if placement.start else TAIL)
         return
     for side in SIDES:
         hold = placement.holds[side]
         if hold is Hold.LOOSE and not _only_adds(source, placement, side, budget):
-            raise unheld(placement.hunk, side)
+            raise unheld(source, placement.hunk, side)
         if hold is Hold.EDGE and not _only_rewrites(placement.gaps[side], budget):
-            raise unheld(placement.hunk, side)
+            raise unheld(source, placement.hunk, side)
 
 
-def unheld(hunk: Hunk, side: int) -> Unsure:
+def unheld(source: Source, hunk: Hunk, side: int) -> Unsure:
     verb, where = ("starts", "before") if side == HEAD else ("ends", "after")
-    return Unsure(
-        f"{hunk} {verb} with {cite(hunk.lines[side])}, which does not tell what it replaces."
-        f" Show 2 or 3 unchanged lines {where} the change, exactly as the file has them."
-    )
+    key, text = hunk.keys[side], hunk.keys[side].lstrip()
+    advice = f"Show 2 or 3 unchanged lines {where} the change, exactly as the file has them."
+    if key not in source.places and (twin := _unindented(source).get(text)):
+        advice += f" Line {twin} of the file has this text, indented differently."
+    elif not any(hunk.marked):
+        advice += " To replace the whole file, use write_file."
+    return Unsure(f"{hunk} {verb} with {cite(key)}, which does not tell what it replaces. {advice}")
+
+
+def _unindented(source: Source) -> dict[str, int]:
+    return {key.lstrip(): numbers[0] + 1 for key, numbers in source.places.items()}
 
 
 def _only_adds(source: Source, placement: Placement, side: int, budget: Budget) -> bool:

@@ -6,7 +6,7 @@ from envfarm.harness.apply.candidates import Candidate, candidates
 from envfarm.harness.apply.changes import Merged, carry_out
 from envfarm.harness.apply.choosing import choose
 from envfarm.harness.apply.ends import addition, check_ends, unheld
-from envfarm.harness.apply.placement import HEAD
+from envfarm.harness.apply.placement import HEAD, TAIL
 from envfarm.harness.apply.refusals import Budget, Refusal, cite
 from envfarm.harness.apply.sketch import Hunk, find_markers, parse, read_sketch
 from envfarm.harness.apply.source import Source, split_lines
@@ -37,6 +37,7 @@ def create(path: str, sketch: str) -> bytes:
 def _options(source: Source, hunk: Hunk, budget: Budget) -> Sequence[Candidate]:
     if placement := addition(source, hunk, budget):
         return [Candidate(0, placement)]
-    if not (found := candidates(source, hunk, budget)):
-        raise unheld(hunk, HEAD)
+    found = candidates(source, hunk, budget)
+    if all(one.start == one.end for _, one in found):
+        raise unheld(source, hunk, HEAD if hunk.marked != (False, True) else TAIL)
     return found

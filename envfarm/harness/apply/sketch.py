@@ -94,6 +94,6 @@ def _is_ellipsis(before: str, key: str) -> bool:
     """Python has one as the body of a stub, in a tuple type, and in a doctest."""
     code = before.partition("  #")[0]
     leads_to_one = code.endswith((":", ",", '"""', "'''")) or code.lstrip().startswith(
-        (">>>", "...")
+        (">>>", "...", "#")
     )
     return key.lstrip() == "..." and key != "..." and leads_to_one

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from envfarm.harness.apply.refusals import Budget, Refusal, cite
 
 MAX_LINES = 200_000
+_DEEPEST = 200
 _PIECE_CHARS = 1 << 16
 _STRAYS_AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
 
@@ -87,7 +88,8 @@ def split_lines(text: str) -> list[str]:
 
 
 def indent(line: str) -> int:
-    return len(line) - len(line.lstrip())
+    start = line[:_DEEPEST]
+    return len(start) - len(start.lstrip())
 
 
 def _end_of(line: bytes) -> bytes:

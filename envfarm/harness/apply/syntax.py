@@ -11,6 +11,7 @@ from envfarm.harness.apply.refusals import Unsure
 
 # Parsers in C hold the interpreter's lock, and so the event loop, until they are done.
 _MOST_BYTES = 256 << 10
+_MOST_BRACES = 5000
 _MOST_DOTS = 100
 _NAME = "<merged>"
 
@@ -35,8 +36,10 @@ def _fault(parser: Callable[[bytes], object], data: bytes) -> str:
 
 
 def _python(data: bytes) -> None:
-    warnings.filterwarnings("ignore", module=_NAME)
-    symtable.symtable(data.decode("utf-8-sig", errors="replace"), _NAME, "exec")
+    # Python's time grows with the square of the number of fields in an f-string.
+    if data.count(b"{") <= _MOST_BRACES:
+        warnings.filterwarnings("ignore", module=_NAME)
+        symtable.symtable(data.decode("utf-8-sig", errors="replace"), _NAME, "exec")
 
 
 def _toml(data: bytes) -> None:

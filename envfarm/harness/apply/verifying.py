@@ -1,22 +1,25 @@
 """Reads an apply model's merged file as a choice of placements, and takes nothing else from it.
 
-So the model decides where the sketch's lines go, but cannot write a byte of the result.
+So the model decides where the sketch's lines go, but none of its text reaches the file.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from operator import not_
 
 from envfarm.harness.apply.candidates import Candidate, candidates
 from envfarm.harness.apply.changes import Merged, carry_out
 from envfarm.harness.apply.choosing import MARGIN
 from envfarm.harness.apply.ends import ALIKE
-from envfarm.harness.apply.placement import SIDES, Hold, Placement, place
+from envfarm.harness.apply.placement import HEAD, SIDES, TAIL, Hold, Placement, place
 from envfarm.harness.apply.refusals import Budget, Refusal
 from envfarm.harness.apply.scoring import compare, score
 from envfarm.harness.apply.sketch import Hunk, parse, unfenced
 from envfarm.harness.apply.source import Source, indent
 
 _SLACK = 6.0
+_MOST_BLANKS = 4
 
 Position = tuple[int, int]
 """How many lines of the file and of the answer are accounted for, not counting blank ones."""
@@ -26,7 +29,8 @@ def verify(path: str, data: bytes, sketch: str, answer: str) -> Merged:
     """The answer must be the file, with each hunk in the place of a stretch within its reach."""
     source, budget = Source(data), Budget()
     numbers = [number for number, key in enumerate(source.keys) if key]
-    new = [key for line in unfenced(answer, path) if (key := line.rstrip())]
+    answered = [line.rstrip() for line in unfenced(answer, path)]
+    new = list(filter(None, answered))
     reader = _Reader(source, numbers, [source.keys[n] for n in numbers], new, budget)
     readings: dict[Position, list[Candidate]] = {(0, 0): []}
     for hunk in parse(sketch, source, path):
@@ -35,7 +39,35 @@ def verify(path: str, data: bytes, sketch: str, answer: str) -> Merged:
     whole = [chosen for (a, b), chosen in readings.items() if reader.old[a:] == new[b:]]
     if not whole:
         raise Refusal("its answer is not the file with just the sketch's changes.")
-    return carry_out(path, source, [one.placement for one in max(whole, key=_total)])
+    placements = [one.placement for one in max(whole, key=_total)]
+    return carry_out(path, source, _spaced(source, placements, answered, budget) or placements)
+
+
+def _spaced(
+    source: Source, placements: Sequence[Placement], answered: list[str], budget: Budget
+) -> list[Placement] | None:
+    """With the answer's blank lines at loose ends, if it has all the other blank lines right."""
+    spaced, done, at = [], 0, 0
+    for one in placements:
+        start, end, lines = max(one.start, done), max(one.end, done), one.hunk.lines
+        if one.holds[HEAD] is Hold.LOOSE:
+            start -= _blanks(source.keys[done:start][::-1])
+            lines = [""] * _blanks(answered[at + start - done :]) + [*lines]
+        kept = source.keys[done:start]
+        if one.holds[TAIL] is Hold.LOOSE:
+            end += _blanks(source.keys[end:])
+            lines = [*lines] + [""] * _blanks(answered[at + len(kept) + len(lines) :])
+        hunk = replace(one.hunk, lines=lines, blanks=(0, 0))
+        budget.spend(len(answered) // 20)
+        if answered[at : at + len(kept) + len(lines)] != kept + hunk.keys:
+            return None
+        spaced.append(place(source, hunk, start, end, budget))
+        done, at = end, at + len(kept) + len(lines)
+    return spaced
+
+
+def _blanks(keys: Sequence[str]) -> int:
+    return len(list(takewhile(not_, keys[:_MOST_BLANKS])))
 
 
 @dataclass(frozen=True)
