@@ -66,7 +66,7 @@ def main() -> bool:
         threads = 1 if options.cpu_time else None
         cases = {
             "smol": Case("SmolLM2-135M, agent", SMOL, AGENT, 3, threads, repeats=1),
-            "tiny": Case("Tiny MoE, agent", tiny, replace(AGENT, groups=8), 3, 1, repeats=3),
+            "tiny": Case("Tiny MoE, agent", tiny, replace(AGENT, groups=8), 3, 1, repeats=2),
             "demo": Case("Tiny MoE, demo", tiny, DEMO, 1, 1, repeats=5),
         }
         chosen = [case for name, case in cases.items() if options.only in (None, name)]

@@ -24,7 +24,7 @@ class Shape:
 
 
 # The harness's system prompt and tool schemas are about 1,000 tokens.
-AGENT = Shape(3, system=1000, instruction=(60, 200), turns=(3, 5), said=(20, 100), heard=(20, 400))
+AGENT = Shape(2, system=1000, instruction=(60, 200), turns=(3, 5), said=(20, 100), heard=(20, 400))
 # A read, an edit and a submit, of about 110 tokens in all, with no system prompt.
 DEMO = Shape(8, system=0, instruction=(10, 16), turns=(3, 3), said=(6, 24), heard=(10, 45))
 
