@@ -79,6 +79,7 @@ def main() -> bool:
     parser.add_argument("--revision", default="HEAD", help="the newest commit to use")
     parser.add_argument("--commits", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--quick", action="store_true", help="only the style that has a target")
     options = parser.parse_args()
     if options.repository is None:
         return hostile.main()
@@ -98,7 +99,8 @@ def main() -> bool:
     heads = " ".join(f"{name:>7}" for name in OUTCOMES)
     print(f"{'':32}{'apply':34}{'exact matching':25}CPU ms")
     print(f"{'':32}{heads} (spaces)  {heads}  median, most")
-    counts = {name: replay(edits, name, options.seed) for name in STYLES}[HEADLINE]
+    names = [HEADLINE] if options.quick else STYLES
+    counts = {name: replay(edits, name, options.seed) for name in names}[HEADLINE]
     right, wrong = (counts[name] / len(edits) for name in ("right", "wrong"))
     return all(
         [

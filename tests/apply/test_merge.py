@@ -162,6 +162,11 @@ def test_a_sketch_with_no_marker_keeps_the_rest_or_is_refused():
         merged(f"{start}\n\n{SHOP[SHOP.index('def rounded') :]}")
 
 
+def test_a_sketch_that_stops_just_short_of_the_start_may_mean_to_delete_it():
+    with pytest.raises(Refusal, match="seems to start the file at 'import math'"):
+        merged(f"import math\nimport os\n\nRATE = 0.2\n{M}")
+
+
 def test_a_real_ellipsis_is_code():
     stub = "class Priced:\n    def total(self):\n        ...\n\n\n"
     sketch = f"{M}RATE = 0.2\n\n\n{stub}class Cart:\n{M}"

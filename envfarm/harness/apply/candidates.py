@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rapidfuzz.distance import Indel, Prefix
 
-from envfarm.harness.apply.placement import HEAD, TAIL, Hold, Placement, lead, place
+from envfarm.harness.apply.placement import HEAD, SIDES, TAIL, Hold, Placement, lead, place
 from envfarm.harness.apply.refusals import Budget
 from envfarm.harness.apply.scoring import score
 from envfarm.harness.apply.sketch import Hunk
@@ -41,8 +41,10 @@ def namesakes(source: Source, key: str, budget: Budget) -> list[int]:
 
 
 def _only_trims(placement: Placement) -> bool:
-    """With an outer marker left out, a heading would otherwise read as deleting all above it."""
-    return Hold.EDGE in placement.holds and not any(gap.new for gap in placement.gaps)
+    """A heading, or a sketch with no marker, never means that all past its ends should go."""
+    gaps, holds = placement.gaps, placement.holds
+    trims = any(holds[side] is Hold.EDGE and not gaps[side].new for side in SIDES)
+    return trims and not (any(placement.hunk.marked) and any(gap.new for gap in gaps))
 
 
 def _spans(source: Source, hunk: Hunk, budget: Budget) -> Iterator[tuple[int, int]]:

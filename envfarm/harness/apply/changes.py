@@ -5,13 +5,23 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from envfarm.harness.apply.markers import is_marker, may_be_marker
-from envfarm.harness.apply.placement import HEAD, SIDES, TAIL, Gap, Hold, Placement, lead
+from envfarm.harness.apply.placement import (
+    HEAD,
+    SIDES,
+    TAIL,
+    Gap,
+    Hold,
+    Placement,
+    definitions,
+    lead,
+)
 from envfarm.harness.apply.refusals import Refusal, cite
 from envfarm.harness.apply.sketch import Hunk
 from envfarm.harness.apply.source import Change, Source, indent
 from envfarm.harness.apply.syntax import check_syntax
 
 _MOST_LOST_WITH_NO_MARKER = 5
+_SLIVER_LINES, _SLIVER_SHARE = 4, 20
 
 
 @dataclass(frozen=True)
@@ -111,17 +121,21 @@ def _is_doubtful(key: str) -> bool:
 
 
 def _check_for_trimming(source: Source, placements: Sequence[Placement]) -> None:
-    """A part that changes nothing, at an end of the sketch, may mean that the file ends there."""
-    first, last = placements[0], placements[-1]
-    if len(placements) < 2:
-        return
-    is_heading = indent(first.hunk.keys[0]) < indent(placements[1].hunk.keys[0])
-    for placement, verb, is_cut in (
-        (first, "start", first.start and not first.hunk.marked[HEAD] and not is_heading),
-        (last, "end", last.end < len(source) and not last.hunk.marked[TAIL]),
-    ):
-        if is_cut and not placement.gaps:
+    """Past an end with no marker, the file is kept. Refuses if it may be meant to go instead."""
+    for side, verb in zip(SIDES, ("start", "end"), strict=True):
+        one = placements[side]
+        beyond = [] if one.hunk.marked[side] else one.beyond(source, side, len(source))
+        left = len(beyond) - beyond.count("")
+        is_a_sliver = left <= min(_SLIVER_LINES, len(source) // _SLIVER_SHARE)
+        is_a_sliver &= not (side == HEAD and definitions(one.hunk.keys[:1]))
+        is_pointless = not (one.gaps or len(placements) == 1 or _is_a_heading(placements, side))
+        if left and (is_a_sliver or is_pointless):
             raise Refusal(
-                f"the sketch seems to {verb} the file at {cite(placement.hunk.lines[0])}. To keep"
+                f"the sketch seems to {verb} the file at {cite(one.hunk.lines[side])}. To keep"
                 f" the rest, {verb} it with a marker. To delete the rest, use edit_file."
             )
+
+
+def _is_a_heading(placements: Sequence[Placement], side: int) -> bool:
+    first, second = (indent(one.hunk.keys[0]) for one in placements[:2])
+    return side == HEAD and first < second

@@ -15,7 +15,8 @@ from envfarm.harness.apply.source import Source, indent
 HEAD, TAIL = SIDES = (0, -1)
 _LEAD = re.compile(
     r"""\s*+ (?: (?P<exit> return\b )
-               | (?:(?:async|export|pub)\ )*+ (?:def|class|function|func|fn)\ \w++[(:<\ ]
+               | (?P<defines> (?:(?:async|export|pub(?:\(\w+\))?)\ )*+
+                   (?:def|class|function|func(?:\ \([^()]*+\))?|fn)\ \w++[(:<\ ] )
                | (?P<imports> from\ [\w.]++\ import\b )
                | (?:(?:const|let|var|export)\ )*+ ["']?[\w.$-]++["']?\ ?(?:=(?!=)|:(?=\ )) )""",
     re.VERBOSE,
@@ -74,6 +75,11 @@ def place(source: Source, hunk: Hunk, start: int, end: int, budget: Budget) -> P
 def lead(line: str) -> str | None:
     """The start of a line, if a block would hardly have two lines that start so."""
     return found[0] if (found := _LEAD.match(line)) else None
+
+
+def definitions(lines: Sequence[str]) -> set[str]:
+    """The leads of the functions and classes that start at these lines."""
+    return {found[0] for found in map(_LEAD.match, lines) if found and found["defines"]}
 
 
 def _gaps(source: Source, hunk: Hunk, start: int, end: int) -> list[Gap]:

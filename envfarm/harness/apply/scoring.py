@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rapidfuzz.distance import LCSseq
 
-from envfarm.harness.apply.placement import HEAD, SIDES, TAIL, Hold, Placement
+from envfarm.harness.apply.placement import HEAD, SIDES, TAIL, Hold, Placement, definitions
 from envfarm.harness.apply.refusals import Budget
 from envfarm.harness.apply.source import Source, indent
 
@@ -34,6 +34,8 @@ class Evidence(NamedTuple):
     likeness: float
     """Of the lines that it adds to those that it removes."""
     lost_words: float
+    renames: float
+    """It removes one definition and adds another, as a copy would that was laid over its model."""
     unbalanced: float
     """It is loose, and opens or closes other brackets than the lines that it stands for."""
     escapes: float
@@ -46,18 +48,19 @@ class Evidence(NamedTuple):
 
 # A logistic regression on the edits of the projects that docs/apply.md names.
 WEIGHTS = Evidence(
-    context=2.3,
-    copied=-0.9,
-    rare_lost=-0.8,
-    idle=-3.7,
-    replaces=-2.3,
-    likeness=4.4,
+    context=1.8,
+    copied=-1.0,
+    rare_lost=-0.5,
+    idle=-3.6,
+    replaces=-2.5,
+    likeness=4.7,
     lost_words=-0.7,
-    unbalanced=-3.1,
-    escapes=-2.5,
+    renames=-1.9,
+    unbalanced=-3.7,
+    escapes=-2.9,
     named_ends=2.0,
-    loose_ends=-3.3,
-    unmarked_ends=-2.8,
+    loose_ends=-3.9,
+    unmarked_ends=-3.6,
 )
 
 
@@ -75,6 +78,8 @@ def weigh(source: Source, placement: Placement, budget: Budget) -> Evidence:
     likeness, lost_words = compare(removed, added, budget)
     ends = (new[: gaps[HEAD].new_range.start], new[gaps[TAIL].new_range.stop :]) if gaps else [new]
     at_edge = (placement.start == 0, placement.end == len(source))
+    budget.spend(len(removed) + len(added))
+    old_names, new_names = definitions(removed), definitions(added)
     return Evidence(
         context=sum(math.log1p(sum(rarity(source, key) for key in keys)) for keys in ends),
         copied=math.log1p(sum(rarity(source, key) for key in added if key in source.places)),
@@ -84,6 +89,7 @@ def weigh(source: Source, placement: Placement, budget: Budget) -> Evidence:
         replaces=bool(removed and added),
         likeness=likeness,
         lost_words=math.log1p(lost_words),
+        renames=bool(old_names - new_names and new_names - old_names),
         unbalanced=Hold.LOOSE in holds and depth(old) != depth(new),
         escapes=bool(removed) and min(map(indent, removed)) < min(map(indent, filter(None, new))),
         named_ends=holds.count(Hold.NAME),
