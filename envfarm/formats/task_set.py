@@ -169,10 +169,11 @@ def _row(task: Task, base: Path) -> str:
     image = task.image
     if local := image_names.local_path(image):
         image = image_names.with_path(image, os.path.relpath(local, base))
-    graders = [
-        spec.model_copy(update={"type": os.path.relpath(spec.type, base)})
-        if plugins.is_file_reference(spec.type)
-        else spec
-        for spec in task.graders
-    ]
-    return task.model_copy(update={"image": image, "graders": graders}).model_dump_json()
+    graders = [g.model_copy(update={"type": _relative(g.type, base)}) for g in task.graders]
+    tools = task.tools and [_relative(tool, base) for tool in task.tools]
+    moved = task.model_copy(update={"image": image, "graders": graders, "tools": tools})
+    return moved.model_dump_json()
+
+
+def _relative(plugin: str, base: Path) -> str:
+    return os.path.relpath(plugin, base) if plugins.is_file_reference(plugin) else plugin

@@ -76,4 +76,6 @@ async def _run(tool: Tool, context: ToolContext) -> str:
 def _came_from_the_vm(error: Exception) -> bool:
     """A file that the guest lacks is the policy's doing. One that the host lacks is not."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any(frame.f_globals.get("__name__", "").startswith("envfarm.farm.") for frame in frames)
+    # The plugin's own tasks and threads run under `hangs`.
+    modules = {frame.f_globals.get("__name__", "") for frame in frames} - {hangs.__name__}
+    return any(module.startswith("envfarm.farm.") for module in modules)

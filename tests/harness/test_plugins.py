@@ -107,12 +107,18 @@ def test_a_saved_task_takes_its_tools_file_along(tmp_path):
     assert saved.tools == ["grep", f"{tmp_path}/saved/tools_for_tests.py:Count"]
     assert problem_digest(saved) == problem_digest(task)
 
+    TaskSet([saved]).save(tmp_path / "tasks.jsonl")
+    [row] = read_rows(tmp_path / "tasks.jsonl")
+    assert row["tools"] == ["grep", "saved/tools_for_tests.py:Count"]
+
 
 @pytest.mark.parametrize(
     ("how", "cause"),
     [
         ("crashes", r"raised ValueError: .* \(tools_for_tests.py:\d+\)"),
         ("lacks a file of the host", "raised FileNotFoundError"),
+        ("lacks it in a thread", "raised FileNotFoundError"),
+        ("lacks it in a task", "raised FileNotFoundError"),
         ("exits", "raised SystemExit"),
         ("cancels", "raised CancelledError"),
         ("forgets to return", "returned NoneType, not a string"),

@@ -39,6 +39,10 @@ class Acts(Tool):
                 int("one")
             case "lacks a file of the host":
                 open("/no/such/file")  # noqa: SIM115
+            case "lacks it in a thread":
+                await asyncio.to_thread(open, "/no/such/file")
+            case "lacks it in a task":
+                await asyncio.gather(Acts(how="lacks a file of the host").run(context))
             case "exits":
                 sys.exit(3)
             case "cancels":
