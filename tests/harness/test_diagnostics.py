@@ -120,13 +120,36 @@ async def test_a_task_names_its_own_linter(start):
         call = caller(vm, linter='grep -rHn TODO "$1" | sed "s/:TODO/: unfinished/"')
         assert await call("diagnostics", path="a'; b.c") == "a'; b.c:2:1: warning: unfinished"
         call = caller(vm, linter='grep -rn TODO | sed "s/:TODO/: error: no/"')
-        assert await call("diagnostics", path="d") == "d/e.c:1:1: error: no"
+        assert await call("diagnostics", path="d") == (
+            "d/e.c:1:1: error: no\n[The task's linter also found 2 problems outside d.]"
+        )
         assert await caller(vm, linter=":")("diagnostics") == (
             "No problems found by the task's linter."
         )
         assert "lint: command not found" in await caller(vm, linter="lint")("diagnostics")
         slow = await caller(vm, seconds_left=0.5, linter="sleep 500")("diagnostics")
         assert slow.startswith("[The task's linter ran out of time.")
+
+
+@pytest.mark.vm
+async def test_a_check_that_missed_something_says_so(start):
+    async with await start({"a.py": "x\n"}, workdir="/app/src") as vm:
+        assert (await caller(vm)("diagnostics", path="..")).startswith("a.py:1:1: error: undefined")
+        killed = await caller(vm, linter="echo a.py:1: no; kill -9 $$")("diagnostics")
+        assert killed.endswith("no\n[The task's linter was killed, and may have missed some.]")
+        flood = await caller(vm, linter="seq -f a:%g:\\ x 80000")("diagnostics")
+        assert flood.endswith("[The task's linter said more than can be read. Name a file.]")
+
+
+@pytest.mark.vm
+async def test_columns_count_characters_in_any_encoding(start):
+    source = "print('ééé', x)\n"
+    files = {"a.py": source.encode("utf-8-sig"), "b.py": f"#coding:l1\n{source}".encode("l1")}
+    files |= {"c.py": source.replace("x", "$").encode("utf-8-sig"), "d.py": b"\n\n'\xe9'"}
+    async with await start(files) as vm:
+        *found, undecodable = (await caller(vm)("diagnostics")).split("\n")
+        assert [line.split()[0] for line in found] == ["a.py:1:14:", "b.py:2:14:", "c.py:1:14:"]
+        assert undecodable.startswith("d.py:3:")
 
 
 @pytest.mark.vm

@@ -3,10 +3,12 @@
 import posixpath
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+MOST_READ = 20_000
 _MAX_LINE_CHARS = 1000
 _MAX_MESSAGE_CHARS = 300
 # As `a:1:2: `, as tsc's `a(1,2): `, and as the shells' `a: line 1: ` and `a: 1: `.
@@ -55,7 +57,7 @@ _ESLINT = TypeAdapter(list[_EslintFile])
 def problems_in(report: str, workspace: str) -> list[Problem]:
     """Paths in the workspace become relative to it."""
     found = _from_eslint(report) if report.startswith('[{"filePath"') else _from_lines(report)
-    return [problem._replace(path=relative(problem.path, workspace)) for problem in found]
+    return [p._replace(path=relative(p.path, workspace)) for p in islice(found, MOST_READ)]
 
 
 def relative(path: str, workspace: str) -> str:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from envfarm.farm.line import parse
 from envfarm.farm.vm import ExecResult
 from envfarm.harness.diagnostics.linters import ENVIRONMENT, LANGUAGES, Language, Linter
-from envfarm.harness.diagnostics.problems import Problem, problems_in, relative
+from envfarm.harness.diagnostics.problems import MOST_READ, Problem, problems_in, relative
 from envfarm.harness.file_tools import FilePath
 from envfarm.harness.tool import MAX_OUTPUT_CHARS, Tool, ToolContext, capped
 
@@ -17,6 +17,8 @@ _SECONDS = 120
 _MOST_FILES = 1000
 _MOST_PROBLEMS = 200
 _QUOTED_CHARS = 2000
+# By SIGABRT, SIGKILL or SIGSEGV, as for lack of memory or of stack.
+_KILLED = (134, 137, 139)
 
 _KINDS = {kind: language.name for language in LANGUAGES for kind in language.kinds}
 _PROGRAMS = sorted({linter.program for language in LANGUAGES for linter in language.linters})
@@ -115,16 +117,22 @@ class _Check:
     async def _take(self, name: str, result: ExecResult) -> bool:
         """False if the linter failed with no finding, as one does that lacks an option."""
         found = await asyncio.to_thread(problems_in, _output(result), self._vm.workspace)
-        if self._path in (".", "/"):
-            self._problems += found
-        else:
-            within = posixpath.join(self._path, "")
-            self._problems += [p for p in found if f"{p.path}/".startswith(within)]
+        self._problems += (within := [p for p in found if self._covers(p.path)])
+        if outside := len(found) - len(within):
+            # One of them may have stopped it before it came to the path.
+            problems = f"{outside} problem{'s' * (outside > 1)}"
+            self._notes.append(f"{name} also found {problems} outside {self._path}.")
         if result.timed_out:
             self._notes.append(f"{name} ran out of time. Name a file, or a smaller folder.")
-        elif result.truncated:
+        elif result.truncated or len(found) == MOST_READ:
             self._notes.append(f"{name} said more than can be read. Name a file.")
+        elif found and result.exit_code in _KILLED:
+            self._notes.append(f"{name} was killed, and may have missed some.")
         return bool(found) or result.timed_out or not result.exit_code
+
+    def _covers(self, path: str) -> bool:
+        folder = posixpath.join(self._vm.absolute(self._path), "")
+        return self._path == "." or f"{self._vm.absolute(path)}/".startswith(folder)
 
     def report(self) -> str:
         """If there is no room for all, errors are kept first."""

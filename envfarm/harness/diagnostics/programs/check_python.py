@@ -4,7 +4,7 @@ pyflakes' own report has no severity, no name for a problem, and columns that co
 """
 
 import ast
-import importlib
+import importlib.util
 import os
 import sys
 import warnings
@@ -20,12 +20,19 @@ def report(path: str, line: int, column: int, severity: str, message: str, code:
 
 def check(path: str, with_pyflakes: bool) -> None:
     with open(path, "rb") as file:
-        source = file.read()
+        data = file.read()
+    try:
+        source = importlib.util.decode_source(data)
+    except (SyntaxError, ValueError):
+        # The compiler says where.
+        compile(data, "", "exec", dont_inherit=True)
+        source = data.decode("utf-8", "replace")
     # The compiler finds more than the parser does, such as a `return` outside a function.
-    compile(source, path, "exec", dont_inherit=True)
+    # Given the file's name, it would count a syntax error's column in the file's bytes.
+    compile(source, "", "exec", dont_inherit=True)
     if not with_pyflakes:
         return
-    lines = [*source.splitlines(), b""]
+    lines = [*source.encode().splitlines(), b""]
     checker = importlib.import_module("pyflakes.checker").Checker(ast.parse(source), filename=path)
     for found in checker.messages:
         code = type(found).__name__
