@@ -5,10 +5,12 @@ It splices bytes into the file itself, so all other bytes stay, and so do its ow
 
 import errno
 import os
+import re
 import stat
 from bisect import bisect_left
+from collections import defaultdict
 from contextlib import suppress
-from itertools import chain, repeat
+from itertools import chain, cycle, repeat
 from typing import NamedTuple
 
 from envfarm.guest.files import open_sized, read_up_to, reserve, write_all
@@ -16,6 +18,7 @@ from envfarm.guest.protocol import Reply
 from envfarm.guest.text import BLOCK_BYTES, Text, with_lf
 
 _MOST_MATCHES = 10
+_NOT_ASCII = re.compile(r"[^\0-\x7f]+")
 
 
 class _Match(NamedTuple):
@@ -66,8 +69,7 @@ def edit(path: str, split: int, max_bytes: int, data: bytes) -> Reply:
         if size > max_bytes:
             raise OSError(errno.EFBIG, f"Too large to edit, at over {max_bytes >> 20} MiB")
         text = Text(descriptor, size)
-        with text.in_time():
-            search = _Search(text, with_lf(old))
+        search = _Search(text, with_lf(old))
         if len(search.lines) == 1:
             offset, found = search.first
             usual = "\r\n" if search.crlf_lead > 0 else "\n"
@@ -85,7 +87,7 @@ def _replacement(found: str, old: str, new: str, usual: str, is_latin_1: bool) -
     elif found == old and usual == "\n":
         return new
     else:
-        new_exact = new
+        new_exact = _with_strays_of(found, old, new)
     if with_lf(old) == with_lf(new):
         return new_exact
     head = tail = 0
@@ -111,6 +113,15 @@ def _as_strays(new: str) -> str:
         raise OSError(errno.EILSEQ, f"The file is Latin-1, which has no {character!r}") from None
 
 
+def _with_strays_of(found: str, old: str, new: str) -> str:
+    """What `new` repeats of `old` gets the bytes that it had, which need not be UTF-8."""
+    shown, had = with_lf(old), defaultdict(list)
+    for run in _NOT_ASCII.finditer(with_lf(found)):
+        had[shown[run.start() : run.end()]].append(run[0])
+    forms = {text: cycle(exact) for text, exact in had.items()}
+    return _NOT_ASCII.sub(lambda run: next(forms[run[0]]) if run[0] in forms else run[0], new)
+
+
 def _with_line_ends(new: str, replaced: str, usual: str) -> str:
     """Each line ends as the one in its place did, and further lines as most of the file's do."""
     had = ("\r\n" if line.endswith("\r") else "\n" for line in replaced.split("\n")[:-1])
@@ -123,8 +134,9 @@ def _index_in(exact: str, plain: str, index: int) -> int:
     """Maps an index in `plain`, which is `exact` with LF line ends, back to `exact`."""
     if len(exact) == len(plain):
         return index
-    rest = exact.split("\n", plain.count("\n", 0, index))[-1]
-    return len(exact) - len(rest) + index - (plain.rfind("\n", 0, index) + 1)
+    # From the end, as a search asks this of each piece's last few characters.
+    to_line_end = exact.rsplit("\n", plain.count("\n", index))[0]
+    return to_line_end.rfind("\n") + index - plain.rfind("\n", 0, index)
 
 
 def _splice(descriptor: int, size: int, start: int, length: int, data: bytes) -> None:

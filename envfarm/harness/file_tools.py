@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from envfarm.farm.line import parse
+from envfarm.farm.line import ANSWER_SECONDS, parse
 from envfarm.harness.misses import explain_miss
 from envfarm.harness.tool import Tool, ToolContext, ToolError
 from envfarm.harness.viewing import numbered_lines as numbered_lines
@@ -65,6 +65,8 @@ class EditFile(Tool):
         header, _ = await vm.link.call_as_user(
             "edit",
             old + new,
+            # Its size bounds the work, but a large file takes long under emulation.
+            seconds=max(context.seconds_left, ANSWER_SECONDS),
             path=vm.absolute(self.path),
             split=len(old),
             max_bytes=_MAX_EDITED_BYTES,

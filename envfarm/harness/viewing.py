@@ -1,5 +1,6 @@
 """Shows a window of a file's lines. The guest cuts it out, so the file may be of any size."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import filetype  # type: ignore[import-untyped]
@@ -62,20 +63,27 @@ async def view(vm: VM, path: str, first: int, limit: int, room: int = MAX_OUTPUT
         "read_lines", path=vm.absolute(path), first=first, limit=limit, room=room
     )
     if (facts := parse(_Facts, header)).is_binary:
-        kind = f" ({mime})" if (mime := filetype.guess_mime(data)) else ""
-        raise ToolError(f"{path} is a binary file of {facts.size} bytes{kind}.")
-    return View(facts, first, _lines(data))
+        raise ToolError(f"{path} is a binary file of {facts.size} bytes{_media_type(data)}.")
+    return View(facts, first, _lines(data, min(limit, room)))
 
 
 def numbered_lines(data: bytes, first: int, limit: int) -> str:
     """What `read_file` shows of a UTF-8 file with this content."""
     header, lines = window([data.decode("utf-8-sig", "replace")], first, limit, MAX_OUTPUT_CHARS)
-    return View(_Facts(**header), first, _lines(lines)).numbered()
+    return View(_Facts(**header), first, _lines(lines, limit)).numbered()
 
 
 def _any_is_cut(lines: list[str]) -> bool:
     return max(map(len, lines), default=0) > MAX_LINE_CHARS
 
 
-def _lines(data: bytes) -> list[str]:
-    return data.decode(errors="replace").split("\n")[:-1]
+def _media_type(head: bytes) -> str:
+    # A crafted file can crash the guess.
+    with suppress(Exception):
+        if mime := filetype.guess_mime(head):
+            return f" ({mime})"
+    return ""
+
+
+def _lines(data: bytes, most: int) -> list[str]:
+    return data.decode(errors="replace").split("\n", most)[:-1]

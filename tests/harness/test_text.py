@@ -15,6 +15,7 @@ from envfarm.guest import editing, reading, search, text
 from envfarm.harness.file_tools import numbered_lines
 from envfarm.harness.tool import MAX_OUTPUT_CHARS
 from envfarm.harness.toolbox import Toolbox
+from envfarm.harness.viewing import view
 from envfarm.policy.protocol import Call
 
 OPERATIONS = {"edit": editing.edit, "read_lines": reading.read_lines, "grep": search.find_lines}
@@ -44,7 +45,7 @@ class Disk:
         self.workspace, self.absolute = str(folder), lambda path: str(folder / path)
         self.link = SimpleNamespace(call_as_user=self._serve)
 
-    async def _serve(self, operation, payload=b"", **arguments):
+    async def _serve(self, operation, payload=b"", seconds=None, **arguments):
         self.round_trips += 1
         header, data = OPERATIONS[operation](**arguments, **({"data": payload} if payload else {}))
         return json.loads(json.dumps(header)), data
@@ -113,6 +114,17 @@ async def test_context_that_is_copied_from_read_file_keeps_its_bytes(disk, befor
     seen = "\n".join(line.partition("\t")[2] for line in lines if "\t" in line)
     edited = await disk.edited(data, seen, seen.replace("old", "fresh"), block)
     assert edited == data.replace(b"old", b"fresh")
+
+
+@quick
+@given(any_bytes, blocks)
+async def test_text_between_two_changes_keeps_its_bytes(disk, between, block):
+    # Some pairs of bytes in GBK happen to be UTF-8.
+    between = "# 这是一个注释".encode("gbk") + re.sub(rb"[\0\r]", b"", between) + b" \xe9 \xc3\xa9"
+    lines = (await disk("read_file", data := b"a = 1 " + between + b" b = 1", block)).split("\n")
+    seen = "\n".join(line.partition("\t")[2] for line in lines if "\t" in line)
+    edited = await disk.edited(data, seen, seen.replace("= 1", "= 22"), block)
+    assert edited == data.replace(b"= 1", b"= 22")
 
 
 async def test_changed_lines_keep_their_own_ends_unless_the_edit_is_about_those(disk):
@@ -201,10 +213,29 @@ async def test_odd_files_are_described(disk):
     assert "Long lines are cut" in await disk("read_file", long)
 
 
+async def test_a_file_that_crashes_the_guess_at_its_type_is_still_described(disk):
+    skippable_zstd_frames = b"\x50\x2a\x4d\x18\0\0\0\0" * 2000
+    output = await disk("read_file", skippable_zstd_frames)
+    assert output == "Error: f is a binary file of 16000 bytes."
+
+
+async def test_no_more_lines_are_taken_than_were_asked_for(disk, monkeypatch):
+    monkeypatch.setitem(OPERATIONS, "read_lines", lambda **_: ({}, b"x\n" * (4 << 20)))
+    assert (await view(disk, "f", 1, 3)).lines == ["x"] * 3
+    assert len((await view(disk, "f", 1, 10**30, room=100)).lines) <= 100
+
+
 def test_a_file_that_claims_to_be_empty_is_read_to_its_end(monkeypatch):
     monkeypatch.setattr(text, "BLOCK_BYTES", 4)
     with open("/proc/version") as file:
         assert "".join(piece.shown for piece in text.Text(file.fileno(), 0)) == file.read()
+
+
+def test_the_guests_clock_which_load_moves_does_not_end_an_edit(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "deadline", lambda _: pytest.fail("a deadline was set"))
+    (file := tmp_path / "f").write_bytes(b"x" * (2 << 20) + b"old")
+    editing.edit(str(file), len("old"), 4 << 20, b"oldnew")
+    assert file.read_bytes().endswith(b"xnew")
 
 
 async def test_an_ordinary_read_or_edit_is_one_round_trip(disk):
