@@ -19,9 +19,13 @@ class Window:
     """What asking for the summary takes."""
 
     def for_opening(self, tokens: int) -> "Window":
-        """Keeps nothing back if a context that opens so could not hold a summary as well."""
-        has_use = self._free(tokens + self._longest_summary) >= self._shortest_turn
-        return self if has_use else replace(self, summary_tokens=0)
+        """A later context holds the opening, a summary, a turn and the next summary.
+
+        The summary shrinks to fit. Under a quarter of its size, nothing is kept back for one.
+        """
+        longest = self._longest_summary
+        fitting = (self.tokens - tokens - self._shortest_turn - self.request_tokens) // 2
+        return replace(self, summary_tokens=min(fitting, longest) if 4 * fitting >= longest else 0)
 
     def turn_room(self, used: int) -> int:
         """The most that a turn may sample after `used` tokens."""

@@ -29,10 +29,16 @@ def test_after_any_turn_a_whole_summary_fits(tokens, turn, summary, request, use
         assert window.summary_room(used + room + request) == min(summary, window.tokens // 4)
 
 
+@pytest.mark.parametrize(("opening", "summary"), [(450, 200), (451, 199), (750, 50)])
+def test_a_long_opening_shortens_the_summary_so_that_the_next_context_holds_it(opening, summary):
+    window = Window(1000, 100, summary_tokens=200, request_tokens=50).for_opening(opening)
+    assert window.summary_room(opening + window.turn_room(opening) + 50) == summary
+    assert window.turn_room(opening + summary) == 100
+
+
 def test_nothing_is_kept_back_where_a_summary_could_not_be_used():
     window = Window(1000, 100, summary_tokens=200, request_tokens=50)
-    assert window.for_opening(450) == window
-    crowded = window.for_opening(451)
+    crowded = window.for_opening(751)
     assert crowded.turn_room(990) == 10
     with pytest.raises(NoRoom):
         crowded.summary_room(500)
