@@ -158,6 +158,47 @@ async def test_a_web_page_for_a_first_answer_is_a_wrong_url(server, policy):
     assert len(server.requests) == 1
 
 
+@pytest.mark.parametrize("status", [400, 422])
+async def test_a_refusal_that_may_be_one_tasks_own_does_not_end_the_run(server, policy, status):
+    server.script = [failure(status, "Invalid prompt.")]
+    with pytest.raises(PolicyError, match="Invalid prompt"):
+        await converse(policy).reply([])
+    policy.check_access()
+
+
+async def test_a_completion_shows_that_an_earlier_refusal_was_no_bad_setting(server, policy):
+    server.script = [failure(403)]
+    with pytest.raises(PolicyError):
+        await converse(policy).reply([])
+    await converse(policy).reply([])
+    policy.check_access()
+
+
+async def test_a_size_named_to_one_episode_fails_no_opening_that_the_server_takes(server, policy):
+    server.script = [calling(SUBMIT), failure(400, "The maximum context length is 512 tokens.")]
+    conversation = converse(policy)
+    await conversation.reply([])
+    with pytest.raises(NoRoom):
+        await conversation.reply(["long"])
+    server.answer = lambda request: calling(SUBMIT, tokens=(size_of(request), 3))
+    conversation = converse(policy, instruction="Fix add. " * 600)
+    assert not (await conversation.reply([])).out_of_tokens
+    assert (await conversation.reply(["ok"])).calls
+
+
+async def test_an_opening_far_over_the_limit_is_not_sent_and_its_size_is_told(server, policy):
+    with pytest.raises(NoRoom, match=r"prompt of 10\d\d tokens"):
+        await converse(policy, 100, instruction="x" * 4000).reply([])
+    assert not server.requests
+
+
+async def test_a_call_that_a_router_reports_as_an_error_is_not_tried_again(server, policy):
+    ending = {"finish_reason": "error", "native_finish_reason": "MALFORMED_FUNCTION_CALL"}
+    server.script = [web.json_response({"choices": [{"message": {"content": ""}, **ending}]})]
+    assert not (await converse(policy).reply([])).calls
+    assert len(server.requests) == 1
+
+
 async def test_a_server_that_drops_the_tools_is_pointed_out_once(server, policy, caplog):
     server.answer = lambda request: completion("What tools?", tokens=(5, 3))
     for _ in range(2):
@@ -177,6 +218,13 @@ async def test_a_server_that_drops_the_tools_is_pointed_out_once(server, policy,
         ("count (1196265) exceeds the maximum number of tokens allowed (1048575)", 1048575, False),
         ("This model's maximum prompt length is 131072 but it has 537812 tokens", 131072, False),
         ("9000 tokens, too large for model with 8000 maximum context length", 8000, False),
+        (
+            "Input length (9000 tokens) exceeds the maximum allowed length (8186 tokens)",
+            8186,
+            False,
+        ),
+        ("`inputs` tokens + `max_new_tokens` must be <= 8192. Given: 1360 `inputs`", 8192, True),
+        ("`inputs` must have less than 4096 tokens. Given: 5000", 4096, False),
         ("The context window is 128,000 tokens", 128000, False),
         ("Please reduce the length of the messages or completion.", None, True),
     ],

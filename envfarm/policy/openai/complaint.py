@@ -8,12 +8,15 @@ from envfarm.policy.openai.wire import encodable, parse_body
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window|limit)|maximum (model|prompt) length|max_model_len"
     r"|(prompt|input) is too long|maximum number of tokens allowed|model token limit"
-    r"|reduce the length of the messages",
+    r"|reduce the length of the messages"
+    r"|tokens\) exceeds the maximum allowed length"  # SGLang
+    r"|`inputs` (tokens \+|must have less than)",  # TGI and Together
     re.I,
 )
 _CONTEXT_TOKENS = re.compile(
     r"(?:context (?:length|size|window)|maximum (?:model|prompt) length|max_model_len|limit|>"
-    r"|max_total_tokens|tokens allowed)(?: is| of| only|[ :=(])*([1-9]\d{2,8})\b(?! \+)"
+    r"|max_total_tokens|tokens allowed|allowed length|must be <|must have less than)"
+    r"(?: is| of| only|[ :=(])*([1-9]\d{2,8})\b(?! \+)"
     r"|\b([1-9]\d{2,8}) maximum",
     re.I,
 )

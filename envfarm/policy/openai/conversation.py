@@ -8,7 +8,7 @@ from random import Random
 from envfarm.episode import Segment
 from envfarm.policy.openai.answer import SILENCE, Answer, Message
 from envfarm.policy.openai.dialect import Request
-from envfarm.policy.openai.served import ServedModel
+from envfarm.policy.openai.served import UNKNOWN_TOKENS, ServedModel
 from envfarm.policy.openai.wire import encodable, estimate_tokens
 from envfarm.policy.protocol import Prompt, Reply
 from envfarm.policy.window import NoRoom, Window
@@ -37,8 +37,9 @@ class ChatConversation:
         self._density = 1.0
         """The server's count over the estimate, for the last prompt."""
         self._tools_tokens = estimate_tokens(prompt.tools)
-        self._opening_tokens: int | None = None
-        """Of the first context, once the server has taken it."""
+        self._opening_tokens = self._tools_tokens + self._estimate(self._opening())
+        """Of the first context. An estimate, until the server has taken it."""
+        self._has_opened = False
         self._has_reasoned = False
 
     async def reply(self, results: Sequence[str]) -> Reply:
@@ -49,8 +50,8 @@ class ChatConversation:
         answer = await self._model.ask(request, used, lambda: self._turn_room(used))
         self._learn_from(answer, request)
         used = answer.prompt_tokens or used
-        if self._opening_tokens is None:
-            self._opening_tokens = used
+        if not self._has_opened:
+            self._opening_tokens, self._has_opened = used, True
             self._tools_tokens = max(used - self._estimate(heard), 0)
             self._turn_room(used)  # Raises if the server's count does not fit.
         # Reasoning that the server keeps to itself is sampled, but takes no room afterwards.
@@ -90,26 +91,31 @@ class ChatConversation:
 
     def _turn_room(self, used: int) -> int:
         window = self._window()
-        if self._opening_tokens is None:
+        if not self._has_opened and window.tokens * 3 // 4 < used < window.tokens * 2:
             # An opening that does not fit is an error, so a near thing is the server's to count.
-            used = used // 2 if used > window.tokens * 3 // 4 else used
-            window = window.for_opening(used)
+            used //= 2
         return window.turn_room(used)
 
     def _summary_room(self, used: int) -> int:
         """Only the server's own context bounds it, so that no low estimate costs the summary."""
-        wanted, room = self._window().summary_room(0), self._model.context_tokens - used
+        wanted, room = self._window().summary_room(0), self._context_tokens - used
         if room <= wanted // 2:
             raise NoRoom(f"{used} tokens leave no room for a summary")
         return min(room, wanted + self._model.turn_tokens * self._has_reasoned)
 
     def _window(self) -> Window:
         prompt, model = self._prompt, self._model
-        window = Window(min(prompt.max_tokens, model.context_tokens), model.turn_tokens)
+        window = Window(min(prompt.max_tokens, self._context_tokens), model.turn_tokens)
         if request := prompt.summary_request:
             asking = self._estimate(_message("user", request))
             window = replace(window, summary_tokens=prompt.summary_tokens, request_tokens=asking)
-        return window.for_opening(self._opening_tokens or 0)
+        return window.for_opening(self._opening_tokens)
+
+    @property
+    def _context_tokens(self) -> int:
+        """Only the server may refuse an opening: behind a router, sizes differ by request."""
+        named = self._model.context_tokens
+        return named if named > self._opening_tokens else UNKNOWN_TOKENS
 
     def _opening(self) -> list[Message]:
         system = [_message("system", self._prompt.system)] if self._prompt.system else []

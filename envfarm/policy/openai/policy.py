@@ -41,5 +41,5 @@ class OpenAIPolicy:
         return self._model.meter.total(self._model.client.usage.requests)
 
     def check_access(self) -> None:
-        if self._model.bad_setting:
+        if self._model.bad_setting and not self._model.client.answers:
             raise self._model.bad_setting

@@ -18,6 +18,7 @@ from envfarm.policy.window import NoRoom
 
 _log = logging.getLogger(__name__)
 
+UNKNOWN_TOKENS = 10**9
 # The default of `sampling.turn_tokens` is for small models, and leaves no room to reason.
 _TURN_TOKENS = 16_384
 _FEWEST_TOKENS = 256
@@ -31,7 +32,7 @@ class ServedModel:
         self.meter = Meter(sampling.api)
         is_set = "turn_tokens" in sampling.model_fields_set
         self.turn_tokens = sampling.turn_tokens if is_set else _TURN_TOKENS
-        self.reply_tokens = self.context_tokens = 10**9
+        self.reply_tokens = self.context_tokens = UNKNOWN_TOKENS
         """The server's limits, which are known only once it has refused a request."""
         self.bad_setting: InputError | None = None
         self._name = name
@@ -104,7 +105,8 @@ class ServedModel:
             raise NoRoom(str(rejection)) from None
 
     def _failure(self, rejection: Rejected) -> PolicyError:
-        if not self.client.answers:
+        # These may be about one task's text, and a refusal comes back sooner than a completion.
+        if rejection.complaint.status not in (400, 422):
             is_lost = rejection.complaint.status in (404, 405, *range(300, 400))
             advice = "; check the model's name, and that the base URL is whole, as in .../v1"
             message = f"policy openai:{self._name}: {rejection}{advice * is_lost}"

@@ -78,7 +78,14 @@ class _Message(BaseModel, extra="allow"):
 class _Choice(BaseModel):
     message: _Message
     finish_reason: str | None = None
+    native_finish_reason: Any = None
     logprobs: Annotated[_Logprobs | None, _Inessential] = None
+
+    @property
+    def was_aborted(self) -> bool:
+        """OpenRouter reports a model's bad call as an error too."""
+        is_bad_call = self.native_finish_reason == "MALFORMED_FUNCTION_CALL"
+        return self.finish_reason in _ABORTED and not is_bad_call
 
 
 class _Details(BaseModel):
@@ -126,7 +133,7 @@ def read_response(body: bytes) -> ChatResponse | None:
         response = ChatResponse.model_validate(parse_body(body))
     except ValueError:
         return None
-    return None if response.choices[0].finish_reason in _ABORTED else response
+    return None if response.choices[0].was_aborted else response
 
 
 def parse_body(body: bytes) -> Any:
