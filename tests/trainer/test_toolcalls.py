@@ -67,7 +67,9 @@ def test_a_bad_call_says_why_and_spares_the_next(body, cause):
 
 @each_syntax
 def test_a_cut_off_call_is_malformed_and_the_model_is_shown_its_own_syntax(syntax):
-    (call,) = parse(syntax.write([READ])[:-1], syntax).calls
+    reply = parse(written := syntax.write([READ])[:-1], syntax)
+    assert reply.text == written
+    (call,) = reply.calls
     example = call.malformed.partition(". Write ")[2]
     assert parse(example, syntax).calls == [Call("TOOL", {"NAME": "VALUE"})]
 

@@ -35,7 +35,8 @@ def parse(
         else:
             made, position = syntax.read(text, found.end())
             calls += made
-            if not with_calls:
+            # The transcript has no other place for what the model wrote in place of a call.
+            if not with_calls or any(call.malformed for call in made):
                 prose.append(text[found.start() : position])
     if not syntax.parallel:
         calls[1:] = [syntax.malformed("a turn takes one call", call.tool) for call in calls[1:]]

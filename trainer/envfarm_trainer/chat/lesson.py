@@ -1,7 +1,7 @@
 """Teaches tools in ordinary turns, to a model whose template does not.
 
-The wording is tuned on SmolLM2-135M-Instruct, with benchmarks/plain_calls.py. Such a model follows
-no description, but it does follow its own earlier turns, and an example just before its next.
+The wording is tuned on SmolLM2-135M-Instruct. Such a model follows no description, but it does
+follow its own earlier turns, and an example just before its next.
 """
 
 import json
@@ -12,13 +12,18 @@ from envfarm.policy.protocol import Call
 from envfarm_trainer.chat.template import Message, Tools
 from envfarm_trainer.syntaxes import Syntax
 
-_PRACTICE_TASK = "Practice task: see what the notes say."
-_PRACTICE = [
-    (Call("list_dir", {"path": "."}), "notes.txt"),
-    (Call("read_file", {"path": "notes.txt"}), "1\tAll is well."),
-    (Call("shell", {"command": "wc -l notes.txt"}), "1 notes.txt"),
-    (Call("submit"), "Submitted."),
-]
+_PRACTICE = {
+    "See what the notes say.": [
+        (Call("list_dir", {"path": "."}), "notes.txt"),
+        (Call("read_file", {"path": "notes.txt"}), "1\tAll is well."),
+        (Call("submit"), "Submitted."),
+    ],
+    '`parse_size(text)` in `sizes.py` should accept "2 kB". Check whether it does.': [
+        (Call("read_file", {"path": "sizes.py"}), "1\tdef parse_size(text):\n2\t    return 2000"),
+        (Call("shell", {"command": "python3 -m unittest"}), "OK"),
+        (Call("submit"), "Submitted."),
+    ],
+}
 _BY_NAME = {"path": "README.md", "command": "ls"}
 _BY_TYPE = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
 _NOISE = {"description", "title", "minLength", "maxLength"}
@@ -27,23 +32,29 @@ _NOISE = {"description", "title", "minLength", "maxLength"}
 def teach(messages: Sequence[Message], tools: Tools, syntax: Syntax) -> list[Message]:
     """The opening messages, with the tools in the system prompt and a practice before the task."""
     functions = {tool["function"]["name"]: tool["function"] for tool in tools}
-    steps = [(call, output) for call, output in _PRACTICE if _fits(call, functions.get(call.tool))]
-    example = steps[0][0] if steps else _example(tools[0]["function"])
-    reminder = f"Reply with a tool call, such as: {syntax.write([example])}"
     system = [message["content"] for message in messages if message["role"] == "system"]
     system += [
         "Each of your replies ends with a tool call, on a line of its own. Values are JSON."
         " The tools, each with an example:",
         *(_describe(function, syntax) for function in functions.values()),
     ]
+    practice = {
+        task: [step for step in steps if _fits(step[0], functions.get(step[0].tool))]
+        for task, steps in _PRACTICE.items()
+    }
+    # One that could only be submitted at once would teach just that.
+    practice = {task: steps for task, steps in practice.items() if len(steps) > 1}
+    firsts = (steps[0][0] for steps in practice.values())
+    first = syntax.write([next(firsts, _example(tools[0]["function"]))])
+    reminder = f"Reply with a tool call. You could start with: {first}"
     taught: list[Message] = [{"role": "system", "content": "\n\n".join(system)}]
-    heard = f"{_PRACTICE_TASK}\n\n{reminder}"
-    for call, output in steps:
-        taught += [_user(heard), {"role": "assistant", "content": syntax.write([call])}]
-        heard = results([output])
-    if steps:
-        taught.append(_user("The practice is over, and its files are gone. Your task:"))
-    return [*taught, *(each for each in messages if each["role"] != "system"), _user(reminder)]
+    for task, steps in practice.items():
+        heard = f"Practice task, with files of its own: {task}\n\n{reminder}"
+        for call, output in steps:
+            taught += [_user(heard), {"role": "assistant", "content": syntax.write([call])}]
+            heard = results([output])
+    rest = [message for message in messages if message["role"] != "system"]
+    return [*taught, _user("Your real task:"), *rest, _user(reminder)]
 
 
 def results(outputs: Sequence[str]) -> str:
@@ -52,7 +63,7 @@ def results(outputs: Sequence[str]) -> str:
         parts = [f"Output:\n{outputs[0]}"]
     else:
         parts = [f"Output of call {number}:\n{text}" for number, text in enumerate(outputs, 1)]
-    return "\n\n".join([*parts, "Reply with your next tool call."])
+    return "\n\n".join([*parts, "Reply with a tool call. Submit when the task is done."])
 
 
 def _user(text: str) -> Message:
