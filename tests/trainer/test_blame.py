@@ -46,7 +46,7 @@ async def test_mistakes_are_answered_and_the_work_still_counts(sandboxes, syntax
         Call("submit"),
     ]
     unknown, *good = (syntax.write([call]) for call in calls)
-    episode = await play(sandboxes, syntax, ["", good[-1][:-1], unknown, *good])
+    episode = await play(sandboxes, syntax, ["", good[-1][:-2], unknown, *good])
     assert (episode.status, episode.reward) == (Status.FINISHED, 1.0)
     assert episode.turns[0].feedback == NO_CALL
     made = [call for turn in episode.turns for call in turn.tool_calls]
@@ -61,7 +61,7 @@ async def test_nothing_but_mistakes_scores_zero(sandboxes, syntax):
         syntax.write([Call("shell", {"command": 7})]).replace("7", "[" * depth + "]" * depth)
         for depth in (190, 400)
     ]
-    episode = await play(sandboxes, syntax, ["", f"<think>\n{fix}", fix[:-1], *deep, ""])
+    episode = await play(sandboxes, syntax, ["", f"<think>\n{fix}", fix[:-2], *deep, ""])
     assert (episode.status, episode.stop) == (Status.TRUNCATED, Stop.TURN_LIMIT)
     assert episode.reward == 0.0
     assert episode.turns[1].reasoning == fix

@@ -2,15 +2,21 @@
 
 import json
 import shutil
+import sys
 from functools import cache
 from random import Random
 
 import pytest
+import torch
 
+from envfarm.config import Train
+from envfarm.episode import Segment
 from envfarm.harness.toolbox import Toolbox
 from envfarm.policy.protocol import Call
 from envfarm_trainer import models
+from envfarm_trainer.advantages import Rollout
 from envfarm_trainer.chat import ChatFormat, lesson
+from envfarm_trainer.objective import Objective
 from envfarm_trainer.syntaxes import Plain
 from support import ROOT, envfarm, read_rows
 from trainer.families import assistant
@@ -89,55 +95,64 @@ def test_output_cannot_forge_a_control_token_and_any_ids_can_be_read(model):
         json.dumps([reply.text, *map(vars, reply.calls)], ensure_ascii=False).encode()
 
 
-@pytest.mark.vm
+# A run keeps no Segments, and a trainer beside the sampler would need three times the memory.
+RECORDING = """
+import os, runpy
+from envfarm_trainer.conversation import TokenConversation
+
+def record_and_close(self, close=TokenConversation.close):
+    with open(os.environ["SEGMENTS"], "a") as file:
+        file.writelines(segment.model_dump_json() + "\\n" for segment in self.segments())
+    close(self)
+
+TokenConversation.close = record_and_close
+runpy.run_module("envfarm", run_name="__main__")
+"""
+
+
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize(
-    ("model", "syntax", "tasks", "size"),
+    ("model", "syntax", "tasks", "size", "turns", "temperature"),
     [
-        (SMOL, "plain", ["volume-discount", "renewal-dates"], 4),
-        (GRANITE, "granite", ["volume-discount"], 2),
+        (SMOL, "plain", ["volume-discount", "renewal-dates"], 4, 6, 1.0),
+        (GRANITE, "granite", ["volume-discount"], 2, 3, 0.5),
     ],
     ids=["smollm2", "granite"],
 )
 def test_rollouts_on_bundled_tasks_are_scored_and_the_trainer_agrees_with_the_sampler(
-    model, syntax, tasks, size, tmp_path
+    model, syntax, tasks, size, turns, temperature, tmp_path
 ):
     for task in tasks:
         shutil.copytree(ROOT / "tasks" / task, tmp_path / "tasks" / task)
-    settings = {
-        "limits.turns": 4,
-        "sampling.turn_tokens": 64,
-        "sampling.threads": 1,
-        "train.groups_per_step": len(tasks),
-        "train.threads": 1,
-        # With no advantage there is no backward pass, which would take four times the memory.
-        "train.length_penalty": "{per_token = 0, per_tool_call = 0, per_turn = 0}",
-    }
-    run = tmp_path / "run"
+    run, recorded = tmp_path / "run", tmp_path / "segments.jsonl"
     result = envfarm(
         *("run", "--tasks", tmp_path / "tasks", "--policy", f"hf:{model}", "--out", run),
-        *("--group-size", size, "--steps", 1),
-        *(f"--set={key}={value}" for key, value in settings.items()),
+        *("--group-size", size, "--set", f"limits.turns={turns}"),
+        *("--set", "sampling.turn_tokens=112", "--set", f"sampling.temperature={temperature}"),
+        program=[sys.executable, "-c", RECORDING],
+        SEGMENTS=recorded,
     )
-    shutil.rmtree(run / "checkpoints", ignore_errors=True)
     assert result.returncode == 0, result.stderr
     assert f"calls tools in the {syntax} format" in result.stderr
-
-    episodes, (metrics,) = read_rows(run / "episodes.jsonl"), read_rows(run / "metrics.jsonl")
+    episodes = read_rows(run / "episodes.jsonl")
     transcripts = [json.loads(path.read_text()) for path in run.glob("transcripts/*.json")]
-    turns = [turn for transcript in transcripts for turn in transcript["turns"]]
-    valid = [turn for turn in turns if any(map(reached_its_tool, turn["tool_calls"]))]
-    submitted = [episode for episode in episodes if episode["status"] == "finished"]
+    taken = [turn for transcript in transcripts for turn in transcript["turns"]]
+    valid = [turn for turn in taken if any(map(reached_its_tool, turn["tool_calls"]))]
+
+    segments = [*map(Segment.model_validate_json, recorded.read_text().splitlines())]
+    trainer = Objective(models.load_model(model, torch.device("cpu")), Train())
+    metrics = trainer.backward([Rollout(advantage=0, segments=segments)])
     print(
-        f"\n{model}: {len(valid)} of {len(turns)} turns made a valid call;"
-        f" {len(submitted)} of {len(episodes)} rollouts submitted;"
-        f" mean reward {metrics['reward_mean']}; mismatch_kl {metrics['mismatch_kl']:.1e}"
+        f"\n{model}: {len(valid)} of {len(taken)} turns made a valid call;"
+        f" stops {[episode['stop'] for episode in episodes]};"
+        f" rewards {[episode['reward'] for episode in episodes]};"
+        f" mismatch_kl {metrics['mismatch_kl']:.1e} over {metrics['tokens']:.0f} tokens"
     )
     assert len(episodes) == size * len(tasks)
     assert all(episode["reward"] is not None for episode in episodes)
-    assert len(valid) >= len(turns) / 4
-    assert metrics["tokens"] == sum(turn["sampled_tokens"] for turn in turns)
+    assert metrics["tokens"] == sum(turn["sampled_tokens"] for turn in taken)
     assert metrics["mismatch_kl"] < 1e-6
+    assert len(valid) >= len(taken) / 4
 
 
 def reached_its_tool(call):

@@ -67,7 +67,7 @@ def test_a_bad_call_says_why_and_spares_the_next(body, cause):
 
 @each_syntax
 def test_a_cut_off_call_is_malformed_and_the_model_is_shown_its_own_syntax(syntax):
-    reply = parse(written := syntax.write([READ])[:-1], syntax)
+    reply = parse(written := syntax.write([READ])[:-2], syntax)
     assert reply.text == written
     (call,) = reply.calls
     example = call.malformed.partition(". Write ")[2]
@@ -80,6 +80,11 @@ def test_a_cut_off_call_is_malformed_and_the_model_is_shown_its_own_syntax(synta
         (Granite(), '<tool_call>[{"name": "submit"}, 3, {"name": "submit"}]', [SUBMIT, 0, SUBMIT]),
         (Granite(), ' [{"arguments": {"path": "a"}, "name": "read_file"}] Done.', [READ]),
         (Granite(), '<|tool_call|> {"name": "submit"}', [SUBMIT]),
+        (
+            Granite(),
+            '<tool_call>[{"name": "submit"}, {"name": "submit"}, {"na',
+            [SUBMIT, SUBMIT, 0],
+        ),
         (Granite(), "<|tool_call|>[]<|tool_call|>submit", [0, 0]),
         (Granite(), 'Its users are [{"name": "Ann"}].', []),
         (Llama(), '<|python_tag|>{"type": "function", "name": "submit"}', [SUBMIT]),
@@ -95,7 +100,8 @@ def test_a_cut_off_call_is_malformed_and_the_model_is_shown_its_own_syntax(synta
             [Call("f", {"a": "\"'", "b": [1, None]})],
         ),
         (Plain(), 'CALL f("a")\nCALL f(a=b\nCALL f(a="\nCALL f\nCALL submit()', [0] * 4 + [SUBMIT]),
-        (Plain(), "SQL has CALL f(1).", []),
+        (Plain(), "SQL has CALL f(1).\nCall submit() at the end.", []),
+        (Plain(), "Call submit()", [SUBMIT]),
     ],
 )
 def test_what_models_really_write(syntax, text, expected):
@@ -132,7 +138,18 @@ def test_hostile_text_takes_time_in_proportion_to_its_length(syntax):
         return time.process_time() - started
 
     begun = syntax.write([READ]).partition('"a"')[0]
-    units = [*PIECES, '\\"', "\\'", '{"', "{\n", begun, begun + '"', f'"</tool_call>{begun}\\']
+    units = [
+        *PIECES,
+        '\\"',
+        "\\'",
+        '{"',
+        "{\n",
+        "{},",
+        "\nCall f(",
+        begun,
+        begun + '"',
+        f'"</tool_call>{begun}\\',
+    ]
     for unit in units:
         for start in ("", begun, begun + '"'):
             short, long = (seconds(start + unit * (n // len(unit))) for n in (4_000, 40_000))

@@ -7,7 +7,8 @@ itself hold any marker.
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from pydantic_core import from_json
@@ -94,18 +95,27 @@ class Granite(Syntax):
     start = r'<\|tool_call\|>\s*+|<tool_call>\s*+|\A\s*+(?=\[\s*+\{\s*+"(?:name|arguments)")'
     markers = signs = ("<|tool_call|>",)
     result_roles = ("tool_response", "tool")
+    _ITEM = re.compile(r"(?:\A\[|\s*+,)\s*+(?=\{)")
 
     def read(self, text: str, position: int) -> tuple[list[Call], int]:
         end = _bracketed(text, position)
         try:
             value = _load(text[position:end])
         except _Fault as fault:
-            return [self.malformed(fault)], end
+            return [*self._before_the_fault(text[position:end]), self.malformed(fault)], end
         items = value if value and isinstance(value, list) else [value]
         return [*map(self._call, items)], end
 
     def write(self, calls: Sequence[Call]) -> str:
         return self.markers[0] + _dump([*map(self._object, calls)])
+
+    def _before_the_fault(self, items: str) -> Iterator[Call]:
+        """A long list is often cut off. Its whole calls still count, as in the other syntaxes."""
+        end = 0
+        with suppress(_Fault):
+            while item := self._ITEM.match(items, end):
+                end = _bracketed(items, item.end())
+                yield self._call(_load(items[item.end() : end]))
 
 
 class Llama(Syntax):
@@ -133,7 +143,8 @@ class Plain(Syntax):
     """`CALL tool(name=value)` on a line. Small models get this right far more often than JSON."""
 
     name = "plain"
-    start = rf"{_LINE_START}[ \t`]*+CALL[ \t]++"
+    # "Call" also begins sentences, so it counts only on a line that holds nothing but a call.
+    start = rf"{_LINE_START}[ \t`]*+CALL[ \t]++|(?m:^Call (?=\w++\(.*\)$))"
     _ARGUMENTS = rf"""(?:{_STRING}|{_QUOTED}|[^()"'\n]|\n(?!{start}))*+"""
     _CALL = re.compile(rf"([\w.-]*+)(?:\(({_ARGUMENTS})(\)`*+)?)?")
     _PIECE = re.compile(
