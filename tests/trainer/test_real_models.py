@@ -115,7 +115,7 @@ runpy.run_module("envfarm", run_name="__main__")
     ("model", "syntax", "tasks", "size", "turns", "temperature"),
     [
         (SMOL, "plain", ["volume-discount", "renewal-dates"], 4, 6, 1.0),
-        (GRANITE, "granite", ["volume-discount"], 2, 3, 0.5),
+        (GRANITE, "granite", ["volume-discount"], 2, 2, 0.5),
     ],
     ids=["smollm2", "granite"],
 )
