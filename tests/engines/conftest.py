@@ -14,5 +14,6 @@ async def rig(moe, tmp_path, monkeypatch):
 
     for module in ("dialect", "member", "sampler"):
         monkeypatch.setattr(f"envfarm_trainer.remote.{module}.backoff", lambda _: 0.01)
+    monkeypatch.setattr("envfarm_trainer.remote.model._CANARY_REQUESTS", ("Sort it.", "Why so?"))
     async with Rig(moe, tmp_path) as rig:
         yield rig

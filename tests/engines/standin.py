@@ -41,6 +41,7 @@ class StandIn:
     with_routes: bool = True
     routes_on_abort: bool = True
     dev_mode: bool = True
+    info_prefix: str = ""
     on_reload: str = "load"
     """Or `ignore`, `half`, `garble`, `nan` or `fail`."""
     port: int = 0
@@ -238,8 +239,10 @@ class StandIn:
 
         launch = {"model_path": self.name or self.folder, "max_req_input_len": self.context}
         return [
-            web.get("/server_info", _says(lambda: launch)),
-            web.get("/model_info", _says(lambda: {"weight_version": self.label})),
+            web.get(f"/{self.info_prefix}server_info", _says(lambda: launch)),
+            web.get(
+                f"/{self.info_prefix}model_info", _says(lambda: {"weight_version": self.label})
+            ),
             web.post("/generate", self._sglang_generate),
             web.post("/pause_generation", self._pause),
             web.post("/continue_generation", self._resume),

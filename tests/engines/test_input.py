@@ -53,6 +53,7 @@ def test_any_argument_gives_urls_or_one_message(argument):
         ("sglang:http://me:secret@a", {}, "cannot have credentials"),
         ("vllm:http://a/?key=secret", {}, "cannot have credentials"),
         ("vllm:http://a:secret", {}, "URL 1 should be like"),
+        ("vllm:http://gpu..lan:8000", {}, "URL 1 should be like"),
         ("vllm:http://a,http://a/v1", {}, "twice"),
         ("vllm:http://a", {"temperature": 3}, "sampling.temperature: .* at most 2"),
         ("vllm:http://a", {"engine": {"api_key_env": "UNSET_KEY"}}, "UNSET_KEY is not set"),

@@ -108,6 +108,21 @@ async def test_an_engine_that_comes_back_wrong_ends_the_run(rig):
         await rig.step()
 
 
+@pytest.mark.parametrize("start", ["train", "evaluate"])
+async def test_a_turn_that_brings_down_each_engine_it_reaches_ends_in_an_error(rig, start):
+    def overflow(reply):
+        for position in reply["choices"][0]["logprobs"]["content"][1:]:
+            if len(position["top_logprobs"]) == 1:
+                position["logprob"] = -9999.0
+
+    engine = await rig.engine()
+    await getattr(rig, start)(engine, outage_seconds=60, retries=1)
+    # The checks of an engine that is back ask for one token or for alternatives, and pass.
+    engine.faults["generate"].extend([edited(overflow)] * 99)
+    with pytest.raises(PolicyError, match=r"not finite \(a turn lost its engine 3 times\)"):
+        await rig.roll_out()
+
+
 async def test_engines_must_serve_one_model_and_the_shortest_context_holds(rig):
     long, short = await rig.engine(), await rig.engine(context=64, name="elsewhere/model")
     short.faults["/v1/models"].append(hang)  # So that the other one names the model.

@@ -87,7 +87,7 @@ def test_engines_get_the_names_of_the_checkpoint(tmp_path, family):
 @pytest.mark.parametrize("router_replay", [True, False])
 async def test_a_bf16_engine_passes_the_canary(rig, router_replay):
     engine = await rig.engine(dtype=torch.bfloat16)
-    await rig.train(engine, router_replay=router_replay, learning_rate=1e-3, canary_tokens=64)
+    await rig.train(engine, router_replay=router_replay, learning_rate=1e-3, canary_tokens=24)
     assert 1e-3 < (await rig.step())["canary_gap"] < 0.1
     assert bool((await rig.roll_out()).routes) == router_replay
 

@@ -42,12 +42,16 @@ class Canary:
     async def check_temperature(self, dialect: Dialect, salt: str, context: int) -> None:
         """The distance between two tokens' log-probs must shrink as the temperature grows."""
         ask = replace(self._asks(0, context)[0], max_tokens=1)
+        if self._temperature == 1:
+            # Both conventions agree here, so it is enough that the engine samples.
+            await patiently(dialect.sample, replace(ask, alternatives=0), salt)
+            return
         spreads = []
         for temperature in (_COLD, _HOT):
             sample = await patiently(dialect.sample, replace(ask, temperature=temperature), salt)
             best = _likeliest(dialect, sample)
             spreads.append(best[0] - best[-1])
-        if self._temperature != 1 and spreads[0] < spreads[1] * _HOT / _COLD / 2:
+        if spreads[0] < spreads[1] * _HOT / _COLD / 2:
             cause = "its log-probs are from before the temperature, so not those that it samples by"
             raise Mismatch(dialect.link.say(f"failed the canary: {cause}; {dialect.FOR_LOGPROBS}"))
 

@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, ParamSpec, TypeVar
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
 from envfarm.policy.openai.waiting import backoff
-from envfarm_trainer.remote.faults import Busy, Cut, Fault, Garbled, Mismatch
+from envfarm_trainer.remote.faults import Busy, Cut, Fault, Garbled, Mismatch, Unfit
 from envfarm_trainer.remote.link import SMALL_REPLY_BYTES, Link
 
 P = ParamSpec("P")
@@ -137,7 +138,9 @@ class Dialect(ABC):
     async def _generate(self, ask: Ask, salt: str) -> Sample: ...
 
     async def ping(self) -> None:
-        await patiently(self.link.get, self.HEALTH, Wire)
+        # What the page says is no matter, and a server that has no such page is alive too.
+        with suppress(Garbled, Unfit):
+            await patiently(self.link.get, self.HEALTH, Wire, "it has no health check")
 
     async def sample(self, ask: Ask, salt: str) -> Sample:
         """Requests share the engine's prefix cache only if they have the same `salt`."""

@@ -48,7 +48,8 @@ def _parse_url(text: str, number: int) -> str:
     try:
         url = URL(text)
         is_plain = text.isprintable() and " " not in text
-        if is_plain and url.scheme in ("http", "https") and url.host and url.port:
+        if is_plain and url.scheme in ("http", "https") and url.raw_host and url.port:
+            url.raw_host.encode("idna")  # As the resolver will, which raises on an empty label.
             return str(url.with_path(re.sub(r"(/v1)?/?$", "", url.path.rstrip("/"), count=1)))
     except ValueError:
         pass

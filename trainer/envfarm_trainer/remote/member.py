@@ -127,7 +127,8 @@ class Member:
                     _log.info("%s serves again", self.url)
                 self._busy_since, self._setbacks = None, 0
                 self._enter(State.UP)
-                await board.until(lambda: loader.version != board.version)
+                # One that is down must not come up again before this task is cancelled.
+                await board.until(lambda: self.state is State.UP and not self.serves)
 
     async def _watch(self) -> NoReturn:
         while True:

@@ -11,7 +11,7 @@ from envfarm_trainer.completion import Completion
 from envfarm_trainer.preflight import first_line
 from envfarm_trainer.remote.dialect import Ask, Sample
 from envfarm_trainer.remote.faults import Busy, Fault
-from envfarm_trainer.remote.member import Member
+from envfarm_trainer.remote.member import Member, State
 from envfarm_trainer.remote.pool import Pool
 from envfarm_trainer.thread import WorkerThread
 
@@ -49,7 +49,7 @@ class RemoteSampler:
             raise PolicyError(f"the tokenizer failed: {cause}") from error
 
     async def complete(self, completion: Completion) -> None:
-        failures = 0
+        failures = losses = 0
         shunned: Member | None = None
         while not completion.done:
             ask = self._ask(completion)
@@ -67,6 +67,11 @@ class RemoteSampler:
                 continue
             if sample and sample.token_ids:
                 self._extend(completion, ask, sample, version)
+            elif home.state is not State.UP:
+                losses += 1
+                # The turn itself may be what brings engines down, and with them all other turns.
+                if losses > self.sampling.engine.retries + len(self.pool.members):
+                    raise PolicyError(f"{home.fault} (a turn lost its engine {losses} times)")
 
     def _ask(self, completion: Completion) -> Ask:
         return Ask(

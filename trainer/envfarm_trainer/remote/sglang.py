@@ -1,5 +1,6 @@
 """SGLang's native API."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -16,7 +17,8 @@ from envfarm_trainer.remote.dialect import (
     Wire,
     patiently,
 )
-from envfarm_trainer.remote.faults import Garbled
+from envfarm_trainer.remote.faults import Garbled, Unfit
+from envfarm_trainer.remote.link import ReplyT
 
 _IS_IT = "is it SGLang?"
 
@@ -59,12 +61,12 @@ class Sglang(Dialect):
     FOR_UPDATES = "give the URL of an SGLang worker, not of a router, with no separate admin key"
 
     async def facts(self) -> Facts:
-        info = await patiently(self.link.get, "/server_info", _ServerInfo, _IS_IT)
+        info = await self._info("server_info", _ServerInfo)
         # This is a few tokens under its context, and lower still if its KV cache is small.
         return Facts(info.model_path, info.max_req_input_len)
 
     async def label(self) -> str:
-        info = await patiently(self.link.get, "/model_info", _ModelInfo, _IS_IT)
+        info = await self._info("model_info", _ModelInfo)
         return info.weight_version or ""
 
     async def pause(self) -> None:
@@ -82,6 +84,12 @@ class Sglang(Dialect):
 
     async def resume(self) -> None:
         await self._command("/continue_generation")
+
+    async def _info(self, name: str, reply: type[ReplyT]) -> ReplyT:
+        with suppress(Unfit):
+            return await patiently(self.link.get, f"/{name}", reply, _IS_IT)
+        # Earlier releases have only this path, which later ones deprecate.
+        return await patiently(self.link.get, f"/get_{name}", reply, _IS_IT)
 
     async def _generate(self, ask: Ask, salt: str) -> Sample:
         settings = {

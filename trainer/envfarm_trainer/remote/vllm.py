@@ -38,7 +38,8 @@ class _WeightInfo(Wire):
 
 
 class _Candidate(Wire):
-    token_id: int
+    token_id: int | None = None
+    """Earlier releases have the OpenAI shape, with a name in its place."""
     logprob: float
 
 
@@ -107,15 +108,16 @@ class Vllm(Dialect):
         ).choices
         tokens = choice.token_ids or []
         positions = (choice.logprobs and choice.logprobs.content) or []
-        if [position.token_id for position in positions] != tokens:
+        if len(positions) != len(tokens) or any(
+            at.token_id not in (None, token) for at, token in zip(positions, tokens, strict=True)
+        ):
             raise Garbled(self.link.say("sent log-probs for other tokens than it sampled"))
-        best = {each.token_id: each.logprob for at in positions[:1] for each in at.top_logprobs}
         return Sample(
             token_ids=tokens,
             logprobs=[position.logprob for position in positions],
             aborted=choice.finish_reason == "abort",
             labels={span.version for span in choice.weight_versions or []},
-            likeliest=list(best.values()),
+            likeliest=[each.logprob for at in positions[:1] for each in at.top_logprobs],
             experts=self._array(choice.routed_experts) if ask.routing else None,
         )
 
