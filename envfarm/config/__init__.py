@@ -49,7 +49,7 @@ class Errors(Table):
 
 class Sampling(Table):
     temperature: float = Field(default=1.0, ge=0.01, le=10)
-    turn_tokens: Count = 1024
+    turn_tokens: Count | None = None
     batch_size: Count = 32
     cache_mib: Count | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"

@@ -129,8 +129,8 @@ class _Run:
             self._stack.callback(lambda: self._writer.note(policy_usage=asdict(service.spending())))
         with self._progress.stage("loading the policy"):
             await concurrently(part.open() for part in parts)
-        if learner:
-            await learner.start()
+            if learner:
+                await learner.start()
         return policy, learner
 
     def _make_learner(self, policy: Policy) -> Learner | None:

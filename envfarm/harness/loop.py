@@ -83,7 +83,9 @@ class AgentLoop:
         summary, last = await self._ask(conversation.summarise), self.turns[-1]
         self.turns.append(_turn(summary, is_summary=True))
         self.summaries += 1
-        for opening, shown in handovers(self.instruction, summary.text, last.tool_calls):
+        # A model that thinks first may use all its room for that.
+        notes = summary.text or summary.reasoning
+        for opening, shown in handovers(self.instruction, notes, last.tool_calls):
             conversation.restart(opening)
             with suppress(NoRoom):
                 reply = await self._ask(conversation.reply, [])

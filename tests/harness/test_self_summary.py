@@ -73,7 +73,7 @@ class Forgetful:
     async def summarise(self):
         if isinstance(self.summary, Exception):
             raise self.summary
-        return Reply(self.summary, sampled_tokens=7)
+        return Reply(self.summary, sampled_tokens=7, reasoning="Let me see.")
 
     def restart(self, instruction):
         self.opening = instruction
@@ -122,6 +122,14 @@ async def test_a_turn_that_fills_the_context_is_followed_by_a_summary(run):
     loop = await run(conversation)
     assert [turn.is_summary for turn in loop.turns] == [False, True, False]
     assert loop.turns[0].feedback is None and NO_CALL not in conversation.contexts[1][0]
+
+
+@pytest.mark.vm
+@pytest.mark.parametrize("summary", ["", "I read it."])
+async def test_reasoning_is_carried_over_only_in_place_of_a_missing_summary(run, summary):
+    conversation = Forgetful(read("long"), summary=summary)
+    await run(conversation)
+    assert ("Let me see." in conversation.contexts[1][0]) == (not summary)
 
 
 @pytest.mark.vm

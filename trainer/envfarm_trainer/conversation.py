@@ -10,6 +10,7 @@ from envfarm.policy.window import Window
 from envfarm_trainer.completion import Completion
 from envfarm_trainer.source import TokenSource
 
+_TURN_TOKENS = 1024
 # A turn that was cut off is closed before the request, which may take a token or two more.
 _CLOSING_TOKENS = 2
 
@@ -106,7 +107,8 @@ class TokenConversation:
     async def _measured_window(self) -> Window:
         if self._window is None:
             source, prompt = self._source, self._prompt
-            window = Window(source.context_tokens(prompt.max_tokens), source.sampling.turn_tokens)
+            turn_tokens = source.sampling.turn_tokens or _TURN_TOKENS
+            window = Window(source.context_tokens(prompt.max_tokens), turn_tokens)
             if request := prompt.summary_request:
                 asked = await source.call(self._follow, source.chat.end_of_turn, "user", [request])
                 window = replace(

@@ -44,7 +44,7 @@ class GuidedEngine(Engine):
 
     def __init__(self, name: str, sampling: Sampling) -> None:
         super().__init__(name, sampling)
-        self._max_tokens = sampling.turn_tokens
+        self._max_tokens = sampling.turn_tokens or _LONGEST_CONTEXT
         try:
             self._vocabulary = llguidance.hf.from_tokenizer(
                 cast(Any, self._tokenizer), eos_token=self.chat.end_of_turn

@@ -23,8 +23,9 @@ class HfJudge:
             self._model = preflight.locate_model(argument)
         except InputError as error:
             raise InputError(f"spec: {error}") from None
+        self._max_tokens = config.max_tokens or _DEFAULT_MAX_TOKENS
         self._sampling = Sampling(
-            turn_tokens=config.max_tokens or _DEFAULT_MAX_TOKENS,
+            turn_tokens=self._max_tokens,
             batch_size=config.concurrency,
             device=config.device,
             threads=config.threads,
@@ -74,7 +75,7 @@ class HfJudge:
             raise ModelError(f"cannot follow the schema: {answer.fault}")
         if answer.stopped:
             return
-        if answer.max_tokens < self._sampling.turn_tokens:
+        if answer.max_tokens < self._max_tokens:
             raise PromptTooLong(f"{len(answer.context)} tokens of prompt leave no room for a reply")
         raise ModelError("its reply was cut off; raise max_tokens")
 

@@ -19,7 +19,7 @@ from envfarm.policy.window import NoRoom
 _log = logging.getLogger(__name__)
 
 UNKNOWN_TOKENS = 10**9
-# The default of `sampling.turn_tokens` is for small models, and leaves no room to reason.
+# Far more than a token-level policy gets by default, as a reasoning model needs it.
 _TURN_TOKENS = 16_384
 _FEWEST_TOKENS = 256
 # A key such as "ollama" is a word too, and hiding it in a call would change what the call does.
@@ -30,8 +30,7 @@ class ServedModel:
     def __init__(self, name: str, sampling: Sampling) -> None:
         self.client = Client(name, sampling.api)
         self.meter = Meter(sampling.api)
-        is_set = "turn_tokens" in sampling.model_fields_set
-        self.turn_tokens = sampling.turn_tokens if is_set else _TURN_TOKENS
+        self.turn_tokens = sampling.turn_tokens or _TURN_TOKENS
         self.reply_tokens = self.context_tokens = UNKNOWN_TOKENS
         """The server's limits, which are known only once it has refused a request."""
         self.bad_setting: InputError | None = None
