@@ -152,7 +152,9 @@ def test_rollouts_on_bundled_tasks_are_scored_and_the_trainer_agrees_with_the_sa
     assert all(episode["reward"] is not None for episode in episodes)
     assert metrics["tokens"] == sum(turn["sampled_tokens"] for turn in taken)
     assert metrics["mismatch_kl"] < 1e-6
-    assert len(valid) >= len(taken) / 4
+    assert any(transcript["turns"][0]["tool_calls"] for transcript in transcripts)
+    # Granite's calls are recognised, but in so few tokens it may finish none.
+    assert model == GRANITE or len(valid) >= len(taken) / 2
 
 
 def reached_its_tool(call):
