@@ -24,6 +24,7 @@ from envfarm.farm.backends.qemu import QemuBackend
 from envfarm.farm.cpu_slots import CpuSlots
 from envfarm.farm.fleet import Fleet
 from envfarm.farm.images import get_image
+from envfarm.farm.images.image import PACK_OPTIONS
 from envfarm.farm.runtime import get_runtime
 from support import ROOT
 
@@ -94,7 +95,7 @@ async def host_image(folder, runtime, layers):
     for entry in (*runtime.entries, image.entry):
         shutil.copytree(entry.path, root / CACHE / entry.path.parent.name / entry.path.name)
     add_checkout(root)
-    await host.run(["mksquashfs", root, disk, "-comp", "lz4", "-all-root", "-mem", "256M"])
+    await host.run(["mksquashfs", root, disk, *PACK_OPTIONS, "-all-root", "-mem", "256M"])
     shutil.rmtree(root)
     return replace(image, disk=disk)
 

@@ -21,6 +21,7 @@ from envfarm.episode import Segment
 from envfarm.policy.protocol import Call, Conversation, ModelConversation, Prompt, Reply
 from envfarm.runs.rows import read_episodes
 from envfarm.runs.writer import RunWriter
+from envfarm_trainer import models
 from envfarm_trainer.policy import HfPolicy
 
 TOKENS = 1_000_000
@@ -36,6 +37,9 @@ class Watched(HfPolicy):
         super().__init__(argument, sampling)
         self.cpu_seconds: list[float] = []
         """Of the whole controller, from each turn's start to the next one's."""
+        self.baseline_seconds: list[float] = []
+        """Of one plain forward pass after each context, as the host's speed wanders."""
+        self.plain_model = models.load_model(self.model, models.prepare("cpu", threads=1))
         self.tensor_mib: list[float] = []
         self.resident_mib: list[float] = []
         self.lengths: list[int] = []
@@ -63,6 +67,7 @@ class _Watch:
         reply, notes = await self._timed(self._conversation.summarise()), self._notes
         notes.lengths.append(len(self.segments()[-1].token_ids))
         self._tokens += notes.lengths[-1]
+        notes.baseline_seconds.append(_plain_pass_seconds(notes.plain_model))
         if len(notes.lengths) % _CONTEXTS_BETWEEN_LOOKS == 0:
             notes.tensor_mib.append(_tensor_mib())
             notes.resident_mib.append(psutil.Process().memory_info().rss / 2**20)
@@ -79,8 +84,15 @@ class _Watch:
         return reply
 
 
+@torch.inference_mode()
+def _plain_pass_seconds(model: torch.nn.Module) -> float:
+    started = time.process_time()
+    model(torch.arange(128)[None], use_cache=False)
+    return time.process_time() - started
+
+
 def _tensor_mib() -> float:
-    """All that torch holds: the weights and the KV cache."""
+    """All that torch holds: the KV cache, and the weights of the sampler and the baseline."""
     tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
     storages = {each.untyped_storage().data_ptr(): each.untyped_storage() for each in tensors}
     return sum(storage.nbytes() for storage in storages.values()) / 2**20
@@ -116,6 +128,9 @@ def _report(notes: Watched, run: Path) -> bool:
     tokens = sum(notes.lengths)
     print(f"     {row.turns} turns, {row.sampled_tokens} sampled tokens, seconds: {row.seconds}")
     early, late = (1000 * median(part) for part in _first_and_last_tenth(notes.cpu_seconds))
+    first, last = (1000 * median(part) for part in _first_and_last_tenth(notes.baseline_seconds))
+    print(f"     CPU ms a turn: {early:.1f} -> {late:.1f}; a plain pass: {first:.1f} -> {last:.1f}")
+    early, late = early / first, late / last
     small, large = map(max, _first_and_last_tenth(notes.tensor_mib))
     print(f"     resident: {notes.resident_mib[0]:.0f} -> {notes.resident_mib[-1]:.0f} MiB")
     verdicts = [
@@ -123,8 +138,8 @@ def _report(notes: Watched, run: Path) -> bool:
             f"{tokens} tokens in {len(notes.lengths)} segments of at most {max(notes.lengths)}",
             tokens >= TOKENS and max(notes.lengths) <= WINDOW and row.reward is not None,
         ),
-        verdict(f"CPU time a turn: {early:.1f} -> {late:.1f} ms", late <= MOST_GROWTH * early),
-        verdict(f"sampler's tensors: {small:.2f} -> {large:.2f} MiB", large <= MOST_GROWTH * small),
+        verdict(f"plain passes a turn: {early:.2f} -> {late:.2f}", late <= MOST_GROWTH * early),
+        verdict(f"tensors: {small:.2f} -> {large:.2f} MiB", large <= MOST_GROWTH * small),
     ]
     return all(verdicts)
 

@@ -47,6 +47,9 @@ class Tool(Strict):
         parameters = cls.model_json_schema()
         for part in (parameters, *parameters["properties"].values()):
             part.pop("title", None)
+        # Small models copy this into their calls as an argument. An unknown one is refused anyway.
+        if parameters.get("additionalProperties") is False:
+            del parameters["additionalProperties"]
         description = " ".join(parameters.pop("description").split())
         function = {"name": cls.name, "description": description, "parameters": parameters}
         return {"type": "function", "function": function}

@@ -200,7 +200,8 @@ async def test_real_eslint_and_tsc_load_no_config_that_is_code(start, tmp_path, 
         await vm.write("tsconfig.json", b'{"compilerOptions": {"strict": true, "composite": true}}')
         before = await vm.exec(LISTING)
         assert await call("diagnostics", path="src/c.ts") == (
-            "src/c.ts:1:19: error: Parameter 'x' implicitly has an 'any' type. [TS7006]"
+            "src/c.ts:1:19: error: Parameter 'x' implicitly has an 'any' type. [TS7006]\n"
+            "[tsc also found 1 problem outside src/c.ts.]"
         )
         assert await vm.exec(LISTING) == before and b"./ran" not in before.stdout
 

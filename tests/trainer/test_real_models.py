@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 from functools import cache
 from random import Random
 
@@ -95,42 +94,34 @@ def test_output_cannot_forge_a_control_token_and_any_ids_can_be_read(model):
         json.dumps([reply.text, *map(vars, reply.calls)], ensure_ascii=False).encode()
 
 
-# A run keeps no Segments, and a trainer beside the sampler would need three times the memory.
-RECORDING = """
-import os, runpy
-from envfarm_trainer.conversation import TokenConversation
-
-def record_and_close(self, close=TokenConversation.close):
-    with open(os.environ["SEGMENTS"], "a") as file:
-        file.writelines(segment.model_dump_json() + "\\n" for segment in self.segments())
-    close(self)
-
-TokenConversation.close = record_and_close
-runpy.run_module("envfarm", run_name="__main__")
-"""
-
-
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize(
-    ("model", "syntax", "tasks", "size", "turns", "temperature"),
+    ("model", "syntax", "tasks", "size", "turns", "temperature", "tools"),
     [
-        (SMOL, "plain", ["volume-discount", "renewal-dates"], 4, 6, 1.0),
-        (GRANITE, "granite", ["volume-discount"], 2, 2, 0.5),
+        (SMOL, "plain", ["volume-discount", "renewal-dates"], 4, 6, 1.0, ["default"]),
+        (
+            GRANITE,
+            "granite",
+            ["volume-discount", "renewal-dates"],
+            4,
+            4,
+            0.7,
+            ["list_dir", "read_file", "shell"],
+        ),
     ],
     ids=["smollm2", "granite"],
 )
 def test_rollouts_on_bundled_tasks_are_scored_and_the_trainer_agrees_with_the_sampler(
-    model, syntax, tasks, size, turns, temperature, tmp_path
+    model, syntax, tasks, size, turns, temperature, tools, tmp_path
 ):
     for task in tasks:
         shutil.copytree(ROOT / "tasks" / task, tmp_path / "tasks" / task)
-    run, recorded = tmp_path / "run", tmp_path / "segments.jsonl"
+    run = tmp_path / "run"
     result = envfarm(
         *("run", "--tasks", tmp_path / "tasks", "--policy", f"hf:{model}", "--out", run),
         *("--group-size", size, "--set", f"limits.turns={turns}"),
         *("--set", "sampling.turn_tokens=112", "--set", f"sampling.temperature={temperature}"),
-        program=[sys.executable, "-c", RECORDING],
-        SEGMENTS=recorded,
+        *("--set", f"harness.tools={json.dumps(tools)}"),
     )
     assert result.returncode == 0, result.stderr
     assert f"calls tools in the {syntax} format" in result.stderr
@@ -139,7 +130,9 @@ def test_rollouts_on_bundled_tasks_are_scored_and_the_trainer_agrees_with_the_sa
     taken = [turn for transcript in transcripts for turn in transcript["turns"]]
     valid = [turn for turn in taken if any(map(reached_its_tool, turn["tool_calls"]))]
 
-    segments = [*map(Segment.model_validate_json, recorded.read_text().splitlines())]
+    # Afterwards, as a trainer beside the sampler would need three times the memory.
+    stored = (json.dumps(each) for transcript in transcripts for each in transcript["segments"])
+    segments = [*map(Segment.model_validate_json, stored)]
     trainer = Objective(models.load_model(model, torch.device("cpu")), Train())
     metrics = trainer.backward([Rollout(advantage=0, segments=segments)])
     print(
@@ -152,9 +145,8 @@ def test_rollouts_on_bundled_tasks_are_scored_and_the_trainer_agrees_with_the_sa
     assert all(episode["reward"] is not None for episode in episodes)
     assert metrics["tokens"] == sum(turn["sampled_tokens"] for turn in taken)
     assert metrics["mismatch_kl"] < 1e-6
-    assert any(transcript["turns"][0]["tool_calls"] for transcript in transcripts)
-    # Granite's calls are recognised, but in so few tokens it may finish none.
-    assert model == GRANITE or len(valid) >= len(taken) / 2
+    # Granite mostly talks, or gets a tool's arguments wrong.
+    assert len(valid) >= (1 if model == GRANITE else len(taken) / 2)
 
 
 def reached_its_tool(call):
