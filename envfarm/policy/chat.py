@@ -13,6 +13,10 @@ class PromptTooLong(ModelError):
     """The messages and a reply do not fit in the model's context. Shorter ones may."""
 
 
+class ReplyCutOff(ModelError):
+    """The reply reached a limit on its own length. The model is up."""
+
+
 class PromptRefused(ModelError):
     """The model, or a filter before it, declined because of what the messages say."""
 

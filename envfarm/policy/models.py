@@ -77,7 +77,7 @@ class _Named:
         if not self._has_warned:
             self._has_warned = True
             _log.warning(
-                "%s; a rubric cuts an attempt that does not fit, and its penalties then apply."
+                "%s; work that does not fit is cut or refused, which can cost it reward."
                 " If honest work is this long, give the model a larger context or lower"
                 " models.%s.max_tokens",
                 error,

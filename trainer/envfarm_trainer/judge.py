@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from envfarm.config import ModelConfig, Sampling
 from envfarm.errors import InputError, ModelError, PolicyError
-from envfarm.policy.chat import Completion, PromptTooLong, Usage
+from envfarm.policy.chat import Completion, PromptTooLong, ReplyCutOff, Usage
 from envfarm_trainer import preflight
 from envfarm_trainer.sampler import Sampler
 from envfarm_trainer.thread import LAYER_SECONDS, WorkerThread
@@ -77,7 +77,7 @@ class HfJudge:
             return
         if answer.max_tokens < self._max_tokens:
             raise PromptTooLong(f"{len(answer.context)} tokens of prompt leave no room for a reply")
-        raise ModelError("its reply was cut off; raise max_tokens")
+        raise ReplyCutOff("its reply was cut off; raise max_tokens")
 
     def _load_engine(self) -> "GuidedEngine":
         from envfarm_trainer.guided import (

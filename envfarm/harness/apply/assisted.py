@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 from collections.abc import Mapping
+from contextlib import suppress
 
 from envfarm.errors import ModelError
 from envfarm.harness.apply.changes import Merged
@@ -10,7 +11,7 @@ from envfarm.harness.apply.refusals import Refusal
 from envfarm.harness.apply.sketch import unfenced
 from envfarm.harness.apply.source import shown
 from envfarm.harness.apply.verifying import verify
-from envfarm.policy.chat import ChatModel, PromptRefused, PromptTooLong
+from envfarm.policy.chat import ChatModel, PromptRefused, PromptTooLong, ReplyCutOff
 
 MAX_MODEL_BYTES = 100_000
 _INSTRUCTIONS = """\
@@ -38,7 +39,7 @@ async def merge_with(model: ChatModel, path: str, data: bytes, sketch: str) -> M
     except PromptRefused:
         raise Refusal("it declined.") from None
     except ModelError as error:
-        if not _is_too_long(error):
+        if not isinstance(error, PromptTooLong | ReplyCutOff):
             await _require_up(model)
         raise Refusal("it gave no whole answer.") from None
     answer = reply.text if "</think>" in text + sketch else reply.text.rpartition("</think>")[2]
@@ -49,15 +50,8 @@ async def merge_with(model: ChatModel, path: str, data: bytes, sketch: str) -> M
 
 async def _require_up(model: ChatModel) -> None:
     """A large or odd input can also time out, or meet a limit on the size of a request."""
-    try:
+    with suppress(PromptTooLong, ReplyCutOff):
         await model.complete(_prompt("a = 1\n", "a = 2\n"), temperature=0)
-    except ModelError as error:
-        if not _is_too_long(error):
-            raise
-
-
-def _is_too_long(error: ModelError) -> bool:
-    return isinstance(error, PromptTooLong) or "reply was cut off" in str(error)
 
 
 def _prompt(text: str, sketch: str) -> list[Mapping[str, str]]:

@@ -6,7 +6,14 @@ from typing import Any
 
 from envfarm.config.api import ModelConfig, ServerConfig
 from envfarm.errors import InputError, ModelError
-from envfarm.policy.chat import TOP_LOGPROBS, Completion, PromptRefused, PromptTooLong, Token
+from envfarm.policy.chat import (
+    TOP_LOGPROBS,
+    Completion,
+    PromptRefused,
+    PromptTooLong,
+    ReplyCutOff,
+    Token,
+)
 from envfarm.policy.openai.dialect import Request, concede, concession_for
 from envfarm.policy.openai.endpoint import Endpoint, Rejected
 from envfarm.policy.openai.wire import ChatResponse
@@ -104,7 +111,7 @@ class OpenAIChat:
         is_short = tokens < min(response.prompt_tokens, self._config.max_tokens or math.inf)
         if is_short and await self._overflows(request, tokens):
             return PromptTooLong(f"its context was full after {tokens} tokens of reply")
-        return ModelError(
+        return ReplyCutOff(
             "its reply was cut off; raise the model's max_tokens, or the server's limit on a reply"
         )
 
