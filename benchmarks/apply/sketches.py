@@ -51,6 +51,8 @@ class Sketch:
     text: str
     replacements: list[tuple[str, str]]
     """The same parts, with the same context, as the `old` and `new` of exact matching."""
+    stretches: list[range]
+    """The lines of the file that each part stands for."""
 
 
 def write_sketch(edit: Edit, style: Style, seed: int) -> Sketch:
@@ -68,7 +70,7 @@ def write_sketch(edit: Edit, style: Style, seed: int) -> Sketch:
         return f"{padding}{margin}{form.format(words)}\n{padding}"
 
     pieces: list[str] = []
-    replacements, done = [], 0
+    replacements, stretches, done = [], [], 0
     for old, new in _parts(edit, before, style, random):
         if style.headings and (at := _heading(before, done, old.start)) is not None:
             pieces += [marker(before[done:at])] * (at > done) + [before[at]]
@@ -78,13 +80,14 @@ def write_sketch(edit: Edit, style: Style, seed: int) -> Sketch:
         shown = "".join(after[new.start : new.stop])
         pieces.append(shown)
         replacements.append(("".join(before[old.start : old.stop]), shown))
+        stretches.append(old)
         done = old.stop
     if done < len(before) and style.outer_markers:
         pieces.append(marker(before[done:]))
     text = "".join(pieces)
     if random.random() < 0.2 and "```" not in text:
         text = f"```{suffix[1:]}\n{text.rstrip(chr(10))}\n```"
-    return Sketch(text, replacements)
+    return Sketch(text, replacements, stretches)
 
 
 def lines_of(data: bytes) -> list[str]:

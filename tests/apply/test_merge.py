@@ -164,7 +164,7 @@ def test_a_sketch_with_no_marker_keeps_the_rest_or_is_refused():
 
 def test_a_sketch_that_stops_just_short_of_the_start_may_mean_to_delete_it():
     with pytest.raises(Refusal, match="seems to start the file at 'import math'"):
-        merged(f"import math\nimport os\n\nRATE = 0.2\n{M}")
+        merged(f"import math\nimport os\n\nRATE = 0.2\n{M}", SHOP.replace('"""Prices."""', "#!py"))
 
 
 def test_a_real_ellipsis_is_code():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rapidfuzz.distance import Indel, Prefix
 
-from envfarm.harness.apply.placement import HEAD, SIDES, TAIL, Hold, Placement, lead, place
+from envfarm.harness.apply.placement import HEAD, SIDES, TAIL, Hold, Placement, place
 from envfarm.harness.apply.refusals import Budget
 from envfarm.harness.apply.scoring import score
 from envfarm.harness.apply.sketch import Hunk
@@ -32,14 +32,6 @@ def candidates(source: Source, hunk: Hunk, budget: Budget) -> list[Candidate]:
     return sorted(scored, key=lambda candidate: -candidate.score)
 
 
-def namesakes(source: Source, key: str, budget: Budget) -> list[int]:
-    """The lines of the file that define the same name."""
-    if (start := lead(key)) is None:
-        return []
-    budget.spend(len(source) // 10)
-    return [number for number, line in enumerate(source.keys) if line.startswith(start)]
-
-
 def _only_trims(placement: Placement) -> bool:
     """A heading, or a sketch with no marker, never means that all past its ends should go."""
     gaps, holds = placement.gaps, placement.holds
@@ -50,13 +42,21 @@ def _only_trims(placement: Placement) -> bool:
 def _spans(source: Source, hunk: Hunk, budget: Budget) -> Iterator[tuple[int, int]]:
     keys, size, total = hunk.keys, len(hunk.keys), len(source)
     places = {n: source.places[key] for n, key in enumerate(keys) if key and key in source.places}
-    firsts, lasts = (places.get(n) or namesakes(source, keys[n], budget) for n in (0, size - 1))
+    firsts, lasts = (places.get(n) or source.namesakes(keys[n]) for n in (0, size - 1))
     top, bottom = [0] * (not hunk.marked[HEAD]), [total] * (not hunk.marked[TAIL])
     yield from ((edge, edge) for edge in top + bottom)
     if len(firsts) * len(lasts) <= _FEW:
         yield from ((first, last + 1) for first, last in product(firsts, lasts) if first <= last)
+    yield from product(top, (last + 1 for last in lasts[:_NEIGHBOURS]))
+    yield from product(firsts[-_NEIGHBOURS:], bottom)
     reach = 2 * size + 20
-    for offset, number in _seeds(places | {0: firsts, size - 1: lasts}):
+    budget.spend((len(firsts) + len(lasts)) * 2)
+    seeds = {
+        *_seeds(places | {0: firsts, size - 1: lasts}),
+        *((0, number) for number in _longest_runs(source, keys[:_FEW], firsts, 1)),
+        *((size - 1, number) for number in _longest_runs(source, keys[::-1][:_FEW], lasts, -1)),
+    }
+    for offset, number in seeds:
         budget.spend(100 + 4 * size + size * size // 30)
         above = source.keys[max(number - reach, 0) : number][::-1]
         below = source.keys[number + 1 : number + reach]
@@ -80,6 +80,18 @@ def _seeds(places: dict[int, list[int]]) -> Iterator[tuple[int, int]]:
         for offset in {known[0], known[-1], *rarest}:
             if counts[offset] <= most:
                 yield from ((offset, number) for number in places[offset])
+
+
+def _longest_runs(source: Source, keys: list[str], numbers: list[int], step: int) -> list[int]:
+    """Common lines can be rare together: the few places from which most of `keys` follow."""
+    for count, key in enumerate(keys):
+        if len(numbers) <= _NEIGHBOURS:
+            break
+        ahead = ((number, number + count * step) for number in numbers)
+        if not (longer := [n for n, at in ahead if source.keys[at : at + 1] == [key]]):
+            break
+        numbers = longer
+    return numbers if len(numbers) <= _FEW else []
 
 
 def _near(numbers: Sequence[int], low: int, high: int, targets: Sequence[int]) -> list[int]:

@@ -5,19 +5,10 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from envfarm.harness.apply.markers import is_marker, may_be_marker
-from envfarm.harness.apply.placement import (
-    HEAD,
-    SIDES,
-    TAIL,
-    Gap,
-    Hold,
-    Placement,
-    definitions,
-    lead,
-)
+from envfarm.harness.apply.placement import HEAD, SIDES, TAIL, Gap, Hold, Placement
 from envfarm.harness.apply.refusals import Refusal, cite
 from envfarm.harness.apply.sketch import Hunk
-from envfarm.harness.apply.source import Change, Source, indent
+from envfarm.harness.apply.source import Change, Source, definitions, indent, lead
 from envfarm.harness.apply.syntax import check_syntax
 
 _MOST_LOST_WITH_NO_MARKER = 5

@@ -8,6 +8,7 @@ from operator import add
 from envfarm.harness.apply.candidates import Candidate
 from envfarm.harness.apply.placement import HEAD, TAIL, Hold, Placement
 from envfarm.harness.apply.refusals import Budget, Unsure
+from envfarm.harness.apply.scoring import depth
 from envfarm.harness.apply.source import Source, indent
 
 MARGIN = 1.75
@@ -62,8 +63,9 @@ def _in_context(source: Source, rows: Sequence[Row], budget: Budget) -> list[Row
 def _links(source: Source, before: Placement, following: Row, budget: Budget) -> list[float]:
     """A heading that is shown alone says where the next one is."""
     budget.spend(2 * len(following))
-    depth = indent(before.hunk.keys[0])
-    under = 0 if before.gaps else source.block_end(before.end, depth, budget)
+    first = before.hunk.keys[0]
+    is_a_heading = not before.gaps and depth([first]) >= 0
+    under = source.block_end(before.end, indent(first), budget) if is_a_heading else 0
     starts = (after.placement.start for after in following)
     return [-math.inf if at < before.end else _UNDER_A_HEADING * (at < under) for at in starts]
 

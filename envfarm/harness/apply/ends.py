@@ -1,16 +1,19 @@
 """What a hunk with no unchanged line at one end may still do: add lines, but not guess at any."""
 
 import re
+from collections.abc import Sequence
 
-from envfarm.harness.apply.candidates import namesakes
-from envfarm.harness.apply.placement import HEAD, SIDES, TAIL, Gap, Hold, Placement, lead, place
+from rapidfuzz.distance import LCSseq
+
+from envfarm.harness.apply.placement import HEAD, SIDES, TAIL, Gap, Hold, Placement, place
 from envfarm.harness.apply.refusals import Budget, Unsure, cite
-from envfarm.harness.apply.scoring import TELLING, compare, depth, rarity
+from envfarm.harness.apply.scoring import TELLING, depth, rarity
 from envfarm.harness.apply.sketch import Hunk
-from envfarm.harness.apply.source import Source, indent
+from envfarm.harness.apply.source import IMPORT, Source, definitions, indent, lead, words
 
-ALIKE = 0.4
-_IMPORT = re.compile(r"(?:import|from|use|using|#include) ")
+_ALIKE = 0.4
+_COMPARED_CHARS = 4000
+_TOKEN = re.compile(r"\w+|\S")
 
 
 def addition(source: Source, hunk: Hunk, budget: Budget) -> Placement | None:
@@ -40,6 +43,22 @@ def check_ends(source: Source, placement: Placement, budget: Budget) -> None:
             raise unheld(source, placement.hunk, side)
         if hold is Hold.EDGE and not _only_rewrites(placement.gaps[side], budget):
             raise unheld(source, placement.hunk, side)
+    if placement.end == len(source) and (name := _last_definition_lost(placement)):
+        raise Unsure(
+            f"{placement.hunk} would delete {cite(name)} at the end of the file. To keep it, end"
+            " the sketch with a marker. To delete it, use edit_file."
+        )
+
+
+def _last_definition_lost(placement: Placement) -> str | None:
+    """With the last marker forgotten, a closing bracket can be taken for the file's last one."""
+    hunk = placement.hunk
+    if hunk.marked != (True, False) or not placement.gaps:
+        return None
+    _, changed, old, new = placement.gaps[TAIL]
+    if len(old) <= len(new) + 1 or any(words(hunk.keys[changed.stop :])):
+        return None
+    return min(definitions(old) - definitions(hunk.keys), default=None)
 
 
 def unheld(source: Source, hunk: Hunk, side: int) -> Unsure:
@@ -51,6 +70,12 @@ def unheld(source: Source, hunk: Hunk, side: int) -> Unsure:
     elif not any(hunk.marked):
         advice += " To replace the whole file, use write_file."
     return Unsure(f"{hunk} {verb} with {cite(key)}, which does not tell what it replaces. {advice}")
+
+
+def are_alike(old: Sequence[str], new: Sequence[str], budget: Budget) -> bool:
+    a, b = (_TOKEN.findall(" ".join(keys)[:_COMPARED_CHARS]) for keys in (old, new))
+    budget.spend((len(a) + len(b)) // 3 + len(a) * len(b) // 5000)
+    return 2 * LCSseq.similarity(a, b) / max(len(a) + len(b), 1) >= _ALIKE
 
 
 def _unindented(source: Source) -> dict[str, int]:
@@ -75,14 +100,14 @@ def _is_new(source: Source, placement: Placement, side: int, budget: Budget) -> 
     """Whether the lines at this end neither name nor resemble what the file has."""
     new = placement.gaps[side].new
     names = _names(placement.gaps[side])
-    if any(namesakes(source, key, budget) for key in names):
+    if any(map(source.namesakes, names)):
         return False
     if _imports(placement.gaps[side]):
         return not any(key in source.places for key in new)
     if names and (len(new) > 1 or placement.start == placement.end):
         return True
     nearest = [*filter(None, placement.beyond(source, side, 2 * len(new) + 10))][: len(new)]
-    return compare(nearest[::-1] if side == HEAD else nearest, new, budget)[0] < ALIKE
+    return not are_alike(nearest[::-1] if side == HEAD else nearest, new, budget)
 
 
 def _names(gap: Gap) -> list[str]:
@@ -92,11 +117,12 @@ def _names(gap: Gap) -> list[str]:
 
 
 def _imports(gap: Gap) -> bool:
-    return all(map(_IMPORT.match, gap.new))
+    return all(map(IMPORT.match, gap.new))
 
 
 def _only_rewrites(gap: Gap, budget: Budget) -> bool:
     """A marker may have been forgotten here, so lines go only if like ones take their place."""
     if not gap.old:
         return True
-    return len(gap.old) <= len(gap.new) + 1 and compare(gap.old, gap.new, budget)[0] >= ALIKE
+    is_retitled = len(gap.old) == len(gap.new) == 1 and gap.old[0][:2] == gap.new[0][:2] == "# "
+    return is_retitled or (len(gap.old) <= len(gap.new) + 1 and are_alike(gap.old, gap.new, budget))

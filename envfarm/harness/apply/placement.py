@@ -1,6 +1,5 @@
 """A hunk laid over one stretch of the file: what differs, and what holds each of its ends."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -10,17 +9,9 @@ from rapidfuzz.distance import Indel
 
 from envfarm.harness.apply.refusals import Budget
 from envfarm.harness.apply.sketch import Hunk
-from envfarm.harness.apply.source import Source, indent
+from envfarm.harness.apply.source import LEAD, Source, indent, lead
 
 HEAD, TAIL = SIDES = (0, -1)
-_LEAD = re.compile(
-    r"""\s*+ (?: (?P<exit> return\b )
-               | (?P<defines> (?:(?:async|export|pub(?:\(\w+\))?)\ )*+
-                   (?:def|class|function|func(?:\ \([^()]*+\))?|fn)\ \w++[(:<\ ] )
-               | (?P<imports> from\ [\w.]++\ import\b )
-               | (?:(?:const|let|var|export)\ )*+ ["']?[\w.$-]++["']?\ ?(?:=(?!=)|:(?=\ )) )""",
-    re.VERBOSE,
-)
 
 
 class Hold(Enum):
@@ -72,16 +63,6 @@ def place(source: Source, hunk: Hunk, start: int, end: int, budget: Budget) -> P
     return Placement(hunk, start, end, gaps, holds)
 
 
-def lead(line: str) -> str | None:
-    """The start of a line, if a block would hardly have two lines that start so."""
-    return found[0] if (found := _LEAD.match(line)) else None
-
-
-def definitions(lines: Sequence[str]) -> set[str]:
-    """The leads of the functions and classes that start at these lines."""
-    return {found[0] for found in map(_LEAD.match, lines) if found and found["defines"]}
-
-
 def _gaps(source: Source, hunk: Hunk, start: int, end: int) -> list[Gap]:
     old, new = source.keys[start:end], hunk.keys
     # The last line is meant as context, so it must not pair with an earlier copy of itself.
@@ -110,7 +91,7 @@ def _hold(source: Source, hunk: Hunk, span: range, gaps: Sequence[Gap], side: in
 
 
 def _has_the_same_name(gap: Gap, side: int) -> bool:
-    found = _LEAD.match(line := gap.new[side])
+    found = LEAD.match(line := gap.new[side])
     if not found or found["imports"] or lead(gap.old[side]) != found[0]:
         return False
     is_one_block = min(map(indent, gap.old + gap.new)) == indent(line)

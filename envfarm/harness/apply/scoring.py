@@ -1,117 +1,156 @@
 """How likely it is that a placement is the one that was meant."""
 
-import math
-import re
 from collections.abc import Sequence
+from itertools import islice
+from math import fsum, log1p, sqrt
 from operator import mul
 from typing import NamedTuple
 
-from rapidfuzz.distance import LCSseq
-
-from envfarm.harness.apply.placement import HEAD, SIDES, TAIL, Hold, Placement, definitions
+from envfarm.harness.apply.placement import HEAD, SIDES, TAIL, Gap, Hold, Placement
 from envfarm.harness.apply.refusals import Budget
-from envfarm.harness.apply.source import Source, indent
+from envfarm.harness.apply.source import Source, definitions, indent, words
 
 TELLING = 5.0
 """A line with more rarity than this is long, and the file has it once."""
-_COMPARED_CHARS = 4000
-_WORD = re.compile(r"\w+|\S")
+_CONTEXT_LINES = 3
 
 
 class Evidence(NamedTuple):
     """Counts are logarithms, as new code is often a copy of many old lines."""
 
     context: float
-    """How rare the unchanged lines at the two ends are."""
-    copied: float
-    """How rare the lines are that it adds, though the file has them elsewhere."""
-    rare_lost: float
-    """Lines that the file has once, and that go with nothing like them in their place."""
-    idle: float
-    """It changes nothing."""
-    replaces: float
-    """It both removes and adds lines."""
-    likeness: float
-    """Of the lines that it adds to those that it removes."""
-    lost_words: float
-    renames: float
-    """It removes one definition and adds another, as a copy would that was laid over its model."""
-    unbalanced: float
-    """It is loose, and opens or closes other brackets than the lines that it stands for."""
-    escapes: float
-    """It removes a line from outside the block that it shows."""
+    """How rare the outermost unchanged lines are."""
     named_ends: float
     loose_ends: float
     unmarked_ends: float
     """Ends of the sketch where the file goes on, though no marker says so."""
+    idle: float
+    """It changes nothing."""
+    one_change: float
+    line_for_line: float
+    """The share of its changes that add as many lines as they remove."""
+    copied: float
+    """Lines that it adds, though the file has them once elsewhere."""
+    rare_lost: float
+    """Lines that it removes, and that the file has once."""
+    ends_lost: float
+    """Lines that it removes, and that could have been its first or last."""
+    cuts_a_paragraph: float
+    """All it does is to remove lines that blank ones set off."""
+    ragged: float
+    """It removes the end of a block without its start."""
+    spills: float
+    """The hunk is one whole block, and it removes lines from outside that."""
+    unbalanced: float
+    """It opens or closes other brackets than the lines that it stands for."""
+    replaces: float
+    """It both removes and adds lines."""
+    likeness: float
+    """Of the words that it adds to those that it removes."""
+    rare_shared: float
+    """How rare the words are that it both removes and adds."""
+    swapped: float
+    """Words that go, for as many new ones."""
+    renames: float
+    """It removes one definition and adds another, as a copy would that was laid over its model."""
+    redefines: float
+    """It adds a definition of a name that the file keeps one of."""
 
 
-# A logistic regression on the edits of the projects that docs/apply.md names.
+# From `python -m benchmarks.apply.fit`, on the projects that docs/apply.md names.
 WEIGHTS = Evidence(
-    context=1.8,
-    copied=-1.0,
-    rare_lost=-0.5,
-    idle=-3.6,
-    replaces=-2.5,
+    context=2.0,
+    named_ends=-0.3,
+    loose_ends=-4.7,
+    unmarked_ends=-5.0,
+    idle=-4.2,
+    one_change=1.0,
+    line_for_line=1.1,
+    copied=-2.3,
+    rare_lost=-0.9,
+    ends_lost=-1.1,
+    cuts_a_paragraph=2.1,
+    ragged=-1.3,
+    spills=-1.4,
+    unbalanced=-3.2,
+    replaces=-2.0,
     likeness=4.7,
-    lost_words=-0.7,
-    renames=-1.9,
-    unbalanced=-3.7,
-    escapes=-2.9,
-    named_ends=2.0,
-    loose_ends=-3.9,
-    unmarked_ends=-3.6,
+    rare_shared=1.8,
+    swapped=-0.7,
+    renames=-2.5,
+    redefines=-1.4,
 )
 
 
 def score(source: Source, placement: Placement, budget: Budget) -> float:
     """The difference between two scores is roughly the logarithm of their odds."""
-    return math.fsum(map(mul, WEIGHTS, weigh(source, placement, budget)))
+    return fsum(map(mul, WEIGHTS, weigh(source, placement, budget)))
 
 
 def weigh(source: Source, placement: Placement, budget: Budget) -> Evidence:
     hunk, gaps, holds = placement.hunk, placement.gaps, placement.holds
     old, new = source.keys[placement.start : placement.end], hunk.keys
-    budget.spend(40 + len(new) + (sum(map(len, old)) + sum(map(len, new))) // 100)
     removed = [key for gap in gaps for key in gap.old]
     added = [key for gap in gaps for key in gap.new]
-    likeness, lost_words = compare(removed, added, budget)
-    ends = (new[: gaps[HEAD].new_range.start], new[gaps[TAIL].new_range.stop :]) if gaps else [new]
-    at_edge = (placement.start == 0, placement.end == len(source))
-    budget.spend(len(removed) + len(added))
+    budget.spend(40 + 2 * (len(new) + len(removed)) + sum(map(len, old + new)) // 30)
+    old_words, new_words = set(words(removed)), set(words(added))
+    shared, shown = old_words & new_words, set(words(new))
     old_names, new_names = definitions(removed), definitions(added)
+    spills = _is_one_block(new) and _outermost(old, new[0]) > _outermost(new, new[0])
+    # A whole block is often sent with no marker after it.
+    at_edge = (placement.start == 0, placement.end == len(source) and not spills)
     return Evidence(
-        context=sum(math.log1p(sum(rarity(source, key) for key in keys)) for keys in ends),
-        copied=math.log1p(sum(rarity(source, key) for key in added if key in source.places)),
-        rare_lost=math.log1p(sum(rarity(source, key) > TELLING for key in removed))
-        * (1 - likeness),
-        idle=not gaps,
-        replaces=bool(removed and added),
-        likeness=likeness,
-        lost_words=math.log1p(lost_words),
-        renames=bool(old_names - new_names and new_names - old_names),
-        unbalanced=Hold.LOOSE in holds and depth(old) != depth(new),
-        escapes=bool(removed) and min(map(indent, removed)) < min(map(indent, filter(None, new))),
+        context=sum(_context(source, placement, side) for side in SIDES),
         named_ends=holds.count(Hold.NAME),
         loose_ends=holds.count(Hold.LOOSE),
         unmarked_ends=sum(not (hunk.marked[side] or at_edge[side]) for side in SIDES),
+        idle=not gaps,
+        one_change=len(gaps) == 1,
+        line_for_line=sum(len(gap.old) == len(gap.new) > 0 for gap in gaps) / max(len(gaps), 1),
+        copied=log1p(sum(rarity(source, key) > TELLING for key in added if key in source.places)),
+        rare_lost=log1p(sum(rarity(source, key) > TELLING for key in removed)),
+        ends_lost=log1p(removed.count(new[HEAD]) + removed.count(new[TAIL])),
+        cuts_a_paragraph=len(gaps) == 1 and not added and _is_a_paragraph(source, gaps[0]),
+        ragged=any(min(map(indent, g.old)) < indent(g.old[0]) for g in gaps if g.old and not g.new),
+        spills=spills,
+        unbalanced=depth(old) != depth(new),
+        replaces=bool(removed and added),
+        likeness=len(shared) / max(len(old_words | new_words), 1),
+        rare_shared=log1p(fsum(1 / source.word_counts[word] for word in shared)),
+        swapped=log1p(min(len(old_words - shown), len(new_words.difference(words(old))))),
+        renames=bool(old_names - new_names and new_names - old_names),
+        redefines=any(map(source.namesakes, new_names - old_names)),
     )
 
 
+def _context(source: Source, placement: Placement, side: int) -> float:
+    keys = placement.hunk.keys
+    if placement.gaps:
+        changed = placement.gaps[side].new_range
+        keys = keys[: changed.start] if side == HEAD else keys[changed.stop :]
+    outermost = islice(filter(None, keys[:: side or 1]), _CONTEXT_LINES)
+    return log1p(sum(rarity(source, key) for key in outermost))
+
+
+def _is_one_block(keys: Sequence[str]) -> bool:
+    is_closed = depth(keys[:1]) > 0 and depth(keys) == 0
+    return _outermost(keys, keys[0]) == 1 + is_closed < len(keys)
+
+
+def _outermost(keys: Sequence[str], first: str) -> int:
+    """How many of the lines are not indented under `first`."""
+    level = indent(first)
+    return sum(indent(key) <= level for key in keys if key)
+
+
+def _is_a_paragraph(source: Source, gap: Gap) -> bool:
+    seams = (gap.old_range.start, gap.old_range.stop)
+    return bool(gap.old) and all("" in source.keys[max(at - 1, 0) : at + 1] for at in seams)
+
+
 def rarity(source: Source, key: str) -> float:
-    """From 0.2 for a blank line to 6 for a long one that the file has once."""
-    if not key:
-        return 0.2
-    return min(len(key.lstrip()) / 2 + 1, 6) / math.sqrt(len(source.places[key]))
-
-
-def compare(old: Sequence[str], new: Sequence[str], budget: Budget) -> tuple[float, float]:
-    """How alike they are, from 0 to 1, and about how many words of `old` are not in `new`."""
-    texts = [" ".join(old), " ".join(new)]
-    a, b = (_WORD.findall(text[:_COMPARED_CHARS]) for text in texts)
-    budget.spend((len(a) + len(b)) // 3 + len(a) * len(b) // 5000)
-    common, unread = LCSseq.similarity(a, b), max(len(texts[0]) - _COMPARED_CHARS, 0)
-    return 2 * common / max(len(a) + len(b), 1), len(a) - common + unread / 5
+    """Up to 6, for a long line that the file has once."""
+    return min(len(key.lstrip()) / 2 + 1, 6) / sqrt(len(source.places[key]))
 
 
 def depth(keys: Sequence[str]) -> int:

@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from envfarm.harness.apply.markers import is_marker
 from envfarm.harness.apply.refusals import Refusal, cite
-from envfarm.harness.apply.source import Source, split_lines
+from envfarm.harness.apply.source import IMPORT, Source, split_lines
 
 MAX_SKETCH_LINES = 10_000
 MAX_SKETCH_CHARS = 500_000
+_MOST_PRAGMA_LINES = 3
 _PYTHON = (".py", ".pyi")
 _PROSE = (".md", ".markdown", ".mdx")
 
@@ -48,7 +49,18 @@ def parse(sketch: str, source: Source, path: str) -> list[Hunk]:
             hunks.append(Hunk(lines[first : last + 1], first + 1, blanks, marked))
     if not hunks:
         raise Refusal("the sketch has no code. Show the new lines between unchanged ones.")
+    if hunks[0].marked[1] and _skips_a_header(hunks[0], source):
+        hunks[0] = replace(hunks[0], marked=(True, True))
     return hunks
+
+
+def _skips_a_header(hunk: Hunk, source: Source) -> bool:
+    """A sketch often starts at the imports, with no marker for a docstring or licence above."""
+    if not IMPORT.match(hunk.keys[0]) or source.places.keys().isdisjoint(filter(None, hunk.keys)):
+        return False
+    header = list(takewhile(lambda key: not IMPORT.match(key), source.keys))
+    is_a_header = len(header) > _MOST_PRAGMA_LINES or any('"""' in key for key in header)
+    return is_a_header and len(header) < len(source)
 
 
 def read_sketch(sketch: str, path: str) -> list[str]:

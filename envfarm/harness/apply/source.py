@@ -2,8 +2,11 @@
 
 import codecs
 import io
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from envfarm.harness.apply.refusals import Budget, Refusal, cite
@@ -12,6 +15,17 @@ MAX_LINES = 200_000
 _DEEPEST = 200
 _PIECE_CHARS = 1 << 16
 _STRAYS_AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
+LEAD = re.compile(
+    r"""\s*+ (?: (?P<exit> return\b )
+               | (?P<defines> (?:(?:async|export|pub(?:\(\w+\))?)\ )*+
+                   (?:def|class|function|func(?:\ \([^()]*+\))?|fn)\ \w++[(:<\ ] )
+               | (?P<imports> from\ [\w.]++\ import\b )
+               | (?:(?:const|let|var|export)\ )*+ ["']?[\w.$-]++["']?\ ?(?:=(?!=)|:(?=\ )) )""",
+    re.VERBOSE,
+)
+IMPORT = re.compile(r"(?:import|from|use|using|#include) ")
+_WORD = re.compile(r"\w+")
+_MOST_READ_CHARS = 1000
 
 
 class Change(NamedTuple):
@@ -42,6 +56,21 @@ class Source:
 
     def __len__(self) -> int:
         return len(self.lines)
+
+    @cached_property
+    def word_counts(self) -> Counter[str]:
+        return Counter(words(self.keys))
+
+    @cached_property
+    def _leads(self) -> dict[str | None, list[int]]:
+        leads = defaultdict(list)
+        for number, key in enumerate(self.keys):
+            leads[lead(key)].append(number)
+        return leads
+
+    def namesakes(self, key: str) -> list[int]:
+        """The lines that define the same name."""
+        return self._leads.get(start, []) if (start := lead(key)) else []
 
     def block_end(self, start: int, depth: int, budget: Budget) -> int:
         """The first line from `start` on that is indented by `depth` or less."""
@@ -90,6 +119,20 @@ def split_lines(text: str) -> list[str]:
 def indent(line: str) -> int:
     start = line[:_DEEPEST]
     return len(start) - len(start.lstrip())
+
+
+def lead(line: str) -> str | None:
+    """The start of a line, if a block would hardly have two lines that start so."""
+    return found[0] if (found := LEAD.match(line)) else None
+
+
+def definitions(lines: Sequence[str]) -> set[str]:
+    """The leads of the functions and classes that start at these lines."""
+    return {found[0] for found in map(LEAD.match, lines) if found and found["defines"]}
+
+
+def words(lines: Iterable[str]) -> Iterator[str]:
+    return chain.from_iterable(_WORD.findall(line, 0, _MOST_READ_CHARS) for line in lines)
 
 
 def _end_of(line: bytes) -> bytes:

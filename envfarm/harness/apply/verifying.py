@@ -11,10 +11,10 @@ from operator import not_
 from envfarm.harness.apply.candidates import Candidate, candidates
 from envfarm.harness.apply.changes import Merged, carry_out
 from envfarm.harness.apply.choosing import MARGIN
-from envfarm.harness.apply.ends import ALIKE
+from envfarm.harness.apply.ends import are_alike
 from envfarm.harness.apply.placement import HEAD, SIDES, TAIL, Hold, Placement, place
 from envfarm.harness.apply.refusals import Budget, Refusal
-from envfarm.harness.apply.scoring import compare, score
+from envfarm.harness.apply.scoring import score
 from envfarm.harness.apply.sketch import Hunk, parse, unfenced
 from envfarm.harness.apply.source import Source, indent
 
@@ -132,8 +132,7 @@ class _Reader:
             return False
         if len(old) <= len(new) and Hold.CONTEXT in placement.holds:
             return True
-        is_alike = compare(old, new, self.budget)[0] >= ALIKE
-        return is_alike and len(old) < 2 * len(new)
+        return are_alike(old, new, self.budget) and len(old) < 2 * len(new)
 
 
 def _is_held(placement: Placement) -> bool:
