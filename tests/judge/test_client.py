@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 
 from envfarm.errors import ModelError
-from envfarm.policy.chat import PromptRefused, PromptTooLong
+from envfarm.policy.chat import PromptRefused, PromptTooLong, ReplyCutOff
 from envfarm.policy.openai import endpoint
 from envfarm.policy.openai.waiting import backoff, retry_after
 from judge.mock_server import agree, completion, failure, hang, judge_models, serving
@@ -157,8 +157,8 @@ async def test_a_fault_that_will_not_pass_is_not_retried(server, models, status,
     [
         ({"content": None, "refusal": "I cannot."}, PromptRefused),
         ({"content": "", "finish_reason": "content_filter"}, PromptRefused),
-        ({"content": "{", "finish_reason": "length", "tokens": (9, 49)}, ModelError),
-        ({"content": "{", "finish_reason": "length", "tokens": (9, 50)}, ModelError),
+        ({"content": "{", "finish_reason": "length", "tokens": (9, 49)}, ReplyCutOff),
+        ({"content": "{", "finish_reason": "length", "tokens": (9, 50)}, ReplyCutOff),
     ],
 )
 async def test_a_reply_that_is_not_whole_is_an_error(server, reply, kind):
@@ -172,10 +172,10 @@ async def test_a_reply_that_is_not_whole_is_an_error(server, reply, kind):
     [
         ((900, 200), 1100, None, PromptTooLong),
         ((900, 200), 1100, 500, PromptTooLong),
-        ((900, 200), 9000, None, ModelError),
-        ((900, 200), 9000, 500, ModelError),
-        ((900, 200), 1100, 200, ModelError),
-        ((100, 999), 1099, None, ModelError),
+        ((900, 200), 9000, None, ReplyCutOff),
+        ((900, 200), 9000, 500, ReplyCutOff),
+        ((900, 200), 1100, 200, ReplyCutOff),
+        ((100, 999), 1099, None, ReplyCutOff),
     ],
 )
 async def test_a_reply_that_is_cut_off_blames_only_a_prompt_that_filled_the_context(
