@@ -14,7 +14,7 @@ from envfarm.guest.files import read_up_to
 BLOCK_BYTES = 1 << 20
 
 _MOST_PROC_BYTES = 1 << 30
-_STRAYS_AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
+STRAYS_AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
 
 
 class _Codec(NamedTuple):
@@ -96,7 +96,7 @@ class Text:
         if len(exact.encode(errors="ignore")) == len(data):
             return exact
         self.has_strays = True
-        return exact.translate(_STRAYS_AS_LATIN_1)
+        return exact.translate(STRAYS_AS_LATIN_1)
 
 
 def with_lf(text: str) -> str:

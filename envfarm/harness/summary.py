@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from envfarm.episode import ToolCall
+from envfarm.harness.tool import capped
 
 SUMMARY_REQUEST = (
     "Your context is almost full. Write a summary for yourself, and call no tool. You will go on"
@@ -21,14 +22,14 @@ def handovers(
     """
     chars = max((len(call.output) for call in calls), default=0)
     while calls:
-        shown = [call.model_copy(update={"output": _cut(call.output, chars)}) for call in calls]
+        shown = [call.model_copy(update={"output": capped(call.output, chars)}) for call in calls]
         yield _opening(instruction, summary, shown), shown
         if (chars := chars * 2 // 3) < _SHORTEST_CHARS:
             break
     unseen = [call.model_copy(update={"output": ""}) for call in calls]
     chars = len(summary)
     while chars >= _SHORTEST_CHARS or chars == len(summary):
-        yield _opening(instruction, _cut(summary, chars), []), unseen
+        yield _opening(instruction, capped(summary, chars), []), unseen
         chars = chars * 2 // 3 - 1
     yield instruction, unseen
 
@@ -37,11 +38,3 @@ def _opening(instruction: str, summary: str, calls: Sequence[ToolCall]) -> str:
     parts = [instruction, f"Your summary of your work so far:\n{summary}"]
     parts += [f"The output of your last {call.tool[:64]} call:\n{call.output}" for call in calls]
     return "\n\n".join(parts)
-
-
-def _cut(text: str, chars: int) -> str:
-    """Keeps both ends, as a command says at its end how it went."""
-    if len(text) <= chars:
-        return text
-    head = chars // 2
-    return f"{text[:head]}\n[... {len(text) - chars} characters cut ...]\n{text[head - chars :]}"

@@ -9,12 +9,12 @@ from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
+from envfarm.guest.text import STRAYS_AS_LATIN_1, with_lf
 from envfarm.harness.apply.refusals import Budget, Refusal, cite
 
 MAX_LINES = 200_000
 _DEEPEST = 200
 _PIECE_CHARS = 1 << 16
-_STRAYS_AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
 LEAD = re.compile(
     r"""\s*+ (?: (?P<exit> return\b )
                | (?P<defines> (?:(?:async|export|pub(?:\(\w+\))?)\ )*+
@@ -108,12 +108,12 @@ def shown(data: bytes) -> str:
     text = data.decode("utf-8-sig", errors="surrogateescape")
     # In pieces, so that other threads get their turn.
     pieces = (text[at : at + _PIECE_CHARS] for at in range(0, len(text), _PIECE_CHARS))
-    return "".join(piece.translate(_STRAYS_AS_LATIN_1) for piece in pieces)
+    return "".join(piece.translate(STRAYS_AS_LATIN_1) for piece in pieces)
 
 
 def split_lines(text: str) -> list[str]:
     """Only LF and CRLF end a line."""
-    return text.replace("\r\n", "\n").removesuffix("\n").split("\n") if text else []
+    return with_lf(text).removesuffix("\n").split("\n") if text else []
 
 
 def indent(line: str) -> int:
