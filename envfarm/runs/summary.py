@@ -1,16 +1,17 @@
-"""Sums a run up from its directory."""
+"""Sums a run up from its rows."""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import NormalDist, fmean
 from typing import Any
 
+from envfarm.episode import Status
 from envfarm.policy.service import Spending
-from envfarm.runs.reader import read_facts
-from envfarm.runs.rows import Phase, read_episodes, read_metrics
+from envfarm.runs.reader import Facts, read_facts
+from envfarm.runs.rows import EpisodeRow, Phase, read_episodes, read_metrics
 
 _Z = NormalDist().inv_cdf(0.975)
 _STAGES = ("sampler", "farm", "graders", "trainer")
@@ -34,6 +35,16 @@ class Results:
     reward_mean: float
     pass_at: dict[int, Estimate]
 
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "phase": self.phase,
+            "step": self.step,
+            "episodes": self.scored,
+            "groups": self.tasks,
+            "reward_mean": self.reward_mean,
+            "pass_at": {str(k): asdict(estimate) for k, estimate in self.pass_at.items()},
+        }
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -50,18 +61,46 @@ class Summary:
     """Each stage's share of the time that the training steps took."""
     bottleneck: str | None
     """The stage that held up the steps for longest."""
+    steps: int
     skipped_steps: int
     cut_short: set[int | None]
     """The steps whose held-out evaluation lacks episodes that another has."""
 
+    def as_json(self) -> dict[str, Any]:
+        """A public format."""
+        results = sorted(self.results, key=lambda r: (r.phase is Phase.HELDOUT, r.step or 0))
+        training = {
+            "steps": self.steps,
+            "skipped_steps": self.skipped_steps,
+            "busy": self.busy,
+            "bottleneck": self.bottleneck,
+        }
+        return {
+            "episodes": {status: self.statuses[status] for status in Status},
+            "errors": [{"cause": c, "episodes": n} for c, n in self.errors.most_common()],
+            "results": [r.as_json() | {"cut_short": r.step in self.cut_short} for r in results],
+            "training": training if self.steps else None,
+            "seconds": self.wall_seconds,
+            "episode_seconds": {stage: round(spent, 3) for stage, spent in self.seconds.items()},
+            "policy_usage": asdict(self.spending) if self.spending else None,
+            "stop_reason": self.stop_reason,
+            "resumes": self.resumes,
+        }
+
 
 def summarise(run: Path) -> Summary:
+    return summarise_rows(read_episodes(run), read_metrics(run), read_facts(run))
+
+
+def summarise_rows(
+    episodes: Iterable[EpisodeRow], steps: Sequence[dict[str, Any]], facts: Facts
+) -> Summary:
     statuses: Counter[str] = Counter()
     errors: Counter[str] = Counter()
     heldout: Counter[int | None] = Counter()
     seconds: dict[str, float] = defaultdict(float)
     rewards: dict[tuple[Phase, int | None], dict[str, list[float]]] = defaultdict(dict)
-    for row in read_episodes(run):
+    for row in episodes:
         statuses[row.status] += 1
         if row.phase is Phase.HELDOUT:
             heldout[row.step] += 1
@@ -73,7 +112,6 @@ def summarise(run: Path) -> Summary:
             section = (row.phase, None if row.phase is Phase.TRAIN else row.step)
             rewards[section].setdefault(row.group, []).append(row.reward)
     results = [_results(*section, list(groups.values())) for section, groups in rewards.items()]
-    steps, facts = read_metrics(run), read_facts(run)
     whole = max(heldout.values(), default=0)
     timed = [row for row in steps if row.get("step_seconds")]
     return Summary(
@@ -88,6 +126,7 @@ def summarise(run: Path) -> Summary:
         resumes=len(facts.resumes),
         busy=_busy(timed),
         bottleneck=_bottleneck(timed),
+        steps=len(steps),
         skipped_steps=sum(bool(row.get("skipped")) for row in steps),
         cut_short={step for step, count in heldout.items() if count < whole},
     )
