@@ -46,6 +46,8 @@ class ToolCall(_Value):
     output: str
     """The string that the model saw."""
     failed: bool = False
+    malformed: bool = False
+    """What the model wrote could not be read as a call, so `args` is empty and nothing ran."""
 
 
 class Turn(_Value):
@@ -58,6 +60,23 @@ class Turn(_Value):
     """What the model thought before it answered. No judge sees it."""
     is_summary: bool = False
     """`text` is what the model wrote for itself, to go on in a new context."""
+
+
+class Context(_Value):
+    """What the model was shown at the start of one context window.
+
+    It holds the turns from `first_turn` up to that of the next context.
+    """
+
+    first_turn: int = Field(default=0, ge=0)
+    """The place in `Episode.turns`."""
+    system: str = ""
+    tools: list[dict[str, Any]] = Field(default_factory=list)
+    """Function schemas in the OpenAI shape."""
+    opening: list[dict[str, Any]] = Field(default_factory=list)
+    """The messages after the system prompt, in the OpenAI shape: each has `role` and `content`."""
+    summary_request: str | None = None
+    """What asked for the summary that ends it. That took the place of the last turn's outputs."""
 
 
 class Routes(_Value):
@@ -154,6 +173,8 @@ class Episode(_Value):
     status: Status
     stop: Stop | None = None
     turns: list[Turn] = Field(default_factory=list)
+    contexts: list[Context] = Field(default_factory=list, repr=False)
+    """Empty if the rollout never began, or its run did not record them."""
     segments: list[Segment] = Field(default_factory=list, repr=False)
     submission: Submission = Field(default_factory=Submission, repr=False)
     forfeit: str | None = None

@@ -69,6 +69,7 @@ async def roll_out(
         id=episode_id,
         task=task.name,
         turns=loop.turns if loop else [],
+        contexts=loop.contexts if loop else [],
         seconds={stage: round(spent, 3) for stage, spent in seconds.items()},
         **outcome,
     )
@@ -91,7 +92,9 @@ def _new_loop(
         summary_tokens=limits.summary_tokens,
     )
     with blaming_the_engine():
-        return AgentLoop(policy.converse(prompt), vm, limits, toolbox, task.instruction)
+        conversation = policy.converse(prompt)
+    loop = AgentLoop(conversation, vm, limits, toolbox, task.instruction)
+    return replace(loop, system=prompt.system, summary_request=prompt.summary_request)
 
 
 async def _outcome(loop: AgentLoop, task: Task) -> tuple[dict[str, Any], Snapshot | None]:

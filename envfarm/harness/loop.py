@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, ParamSpec
 
 from envfarm.config import Limits
-from envfarm.episode import Stop, ToolCall, Turn
+from envfarm.episode import Context, Stop, ToolCall, Turn
 from envfarm.errors import BudgetSpent, GuestError, PolicyError
 from envfarm.farm.vm import VM
 from envfarm.harness.summary import handovers
@@ -48,13 +48,18 @@ class AgentLoop:
     """With which each context after a summary opens."""
     asking: Asking = nullcontext
     """Wraps each wait for the model."""
+    system: str = ""
+    summary_request: str | None = None
+    """This and `system` are for the record: the conversation has them from its prompt."""
     turns: list[Turn] = field(default_factory=list)
+    contexts: list[Context] = field(default_factory=list)
     stop: Stop | None = None
     summaries: int = 0
     model_seconds: float = 0.0
 
     async def run(self) -> None:
         self._deadline = self.vm.link.busy_seconds + self.limits.seconds
+        self._record_context(self.instruction)
         try:
             reply: Reply | None = await self._ask(self.conversation.reply, [])
             while reply:
@@ -65,8 +70,20 @@ class AgentLoop:
             if isinstance(self.conversation, ModelConversation):
                 self.conversation.close()
 
+    def _record_context(self, request: str) -> None:
+        context = Context(
+            first_turn=len(self.turns),
+            system=self.system,
+            tools=self.toolbox.schemas,
+            opening=[{"role": "user", "content": request}],
+        )
+        self.contexts.append(context)
+
     async def _act(self, reply: Reply) -> None:
-        calls = [await self._execute(call) for call in reply.calls]
+        calls = [
+            (await self._execute(call)).model_copy(update={"malformed": bool(call.malformed)})
+            for call in reply.calls
+        ]
         self.stop = self.stop or self._limit_reached(reply)
         feedback = None if calls or self.stop else NO_CALL
         self.turns.append(_turn(reply, tool_calls=calls, feedback=feedback))
@@ -85,6 +102,8 @@ class AgentLoop:
     async def _go_on_from_a_summary(self, conversation: ModelConversation) -> Reply | None:
         summary, last = await self._ask(conversation.summarise), self.turns[-1]
         self.turns.append(_turn(summary, is_summary=True))
+        asked = {"summary_request": self.summary_request}
+        self.contexts[-1] = self.contexts[-1].model_copy(update=asked)
         self.summaries += 1
         # A model that thinks first may use all its room for that.
         notes = summary.text or summary.reasoning
@@ -93,6 +112,7 @@ class AgentLoop:
             with suppress(NoRoom):
                 reply = await self._ask(conversation.reply, [])
                 self.turns[-2] = last.model_copy(update={"tool_calls": shown, "feedback": None})
+                self._record_context(opening)
                 return reply
         return None
 

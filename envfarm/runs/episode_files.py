@@ -7,6 +7,7 @@ from envfarm.diff import unified_diff
 from envfarm.episode import Episode
 from envfarm.runs import rows
 from envfarm.runs.disk import to_json
+from envfarm.runs.prompts import share
 from envfarm.runs.rows import EpisodeRow, Phase
 from envfarm.runs.start import Start
 from envfarm.task import Task
@@ -30,6 +31,7 @@ def write_files(run: Path, task: Task, episodes: Iterable[Episode]) -> None:
     for episode in episodes:
         transcript, submission, diff = files_of(run, episode.id)
         fields = episode.model_dump()
+        fields["contexts"] = [share(run, context) for context in fields["contexts"]]
         parts = dict(zip(("changes", "originals", "order"), fields.pop("submission"), strict=True))
         submission.write_text(to_json({"format": rows.FORMAT, **parts}))
         diff.write_bytes(unified_diff(task.workspace, episode.submission).encode())

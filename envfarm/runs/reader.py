@@ -1,7 +1,8 @@
 """Reads a run's config and its episodes back."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from envfarm.policy.service import Spending
 from envfarm.runs import rows
 from envfarm.runs.episode_files import files_of
 from envfarm.runs.origin import Checksum
+from envfarm.runs.prompts import SHARED, Reference, SharedFile
 from envfarm.runs.start import Start
 
 _SEGMENTS = TypeAdapter(list[Segment])
@@ -46,11 +48,16 @@ class _Submission(BaseModel):
     order: list[RelativePath] = Field(default_factory=list)
 
 
+class _Shown(BaseModel):
+    instruction: str = ""
+    contexts: list[dict[str, Any]] = Field(default_factory=list)
+
+
 @dataclass(frozen=True)
 class StoredEpisode:
     episode: Episode
-    """With its submission."""
     start: Start
+    instruction: str
 
 
 def read_facts(run: Path) -> Facts:
@@ -60,16 +67,37 @@ def read_facts(run: Path) -> Facts:
 
 
 def read_episode(run: Path, episode_id: str, *, with_tokens: bool = False) -> StoredEpisode:
+    """With its submission."""
+    stored = read_transcript(run, episode_id, with_tokens=with_tokens)
+    parts = _read(_Submission, files_of(run, episode_id)[1])
+    submission = Submission(parts.changes, parts.originals, parts.order)
+    return replace(stored, episode=stored.episode.model_copy(update={"submission": submission}))
+
+
+def read_transcript(run: Path, episode_id: str, *, with_tokens: bool = False) -> StoredEpisode:
+    """Without its submission. The episode of an older run has no `contexts`."""
     if "/" in episode_id or "\0" in episode_id:
         raise InputError(f"{run / rows.EPISODES}: id: {episode_id!r} is not an episode's id")
-    path, changes, _ = files_of(run, episode_id)
+    path, *_ = files_of(run, episode_id)
     transcript = read_json(path)
     fields = {key: transcript[key] for key in Episode.model_fields if key in transcript}
-    stored = _read(_Submission, changes)
-    submission = Submission(stored.changes, stored.originals, stored.order)
+    shown = validate(_Shown, transcript, path)
+    contexts = [_resolved(context, run, path) for context in shown.contexts]
     segments = _segments(fields.get("segments", []), path) if with_tokens else []
-    episode = validate(Episode, fields | {"submission": submission, "segments": segments}, path)
-    return StoredEpisode(episode, validate(Start, transcript, path))
+    episode = validate(Episode, fields | {"contexts": contexts, "segments": segments}, path)
+    return StoredEpisode(episode, validate(Start, transcript, path), shown.instruction)
+
+
+def _resolved(context: dict[str, Any], run: Path, path: Path) -> dict[str, Any]:
+    elsewhere = (key for key in SHARED if isinstance(context.get(key), dict))
+    files = {key: validate(Reference, context[key], path).file for key in elsewhere}
+    return context | {key: _shared(run / file) for key, file in files.items()}
+
+
+@lru_cache(maxsize=64)
+def _shared(path: Path) -> object:
+    """Its name is the digest of its content, so it never changes."""
+    return _read(SharedFile, path).value
 
 
 def _segments(stored: object, path: Path) -> list[Segment]:

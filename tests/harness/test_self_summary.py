@@ -111,6 +111,8 @@ async def test_a_rollout_goes_on_in_the_same_vm_from_its_summary(run):
     assert (loop.turns[2].text, loop.turns[2].sampled_tokens) == ("I wrote a.", 7)
     opening, output = conversation.contexts[1]
     assert opening.startswith("Fix it.") and "I wrote a." in opening and output == "1\tkept"
+    recorded = [(each.first_turn, each.opening[0]["content"]) for each in loop.contexts]
+    assert recorded == [(0, "Fix it."), (3, opening)]
     seen = loop.turns[1].tool_calls[0].output
     assert opening.endswith(seen) and "characters cut" in seen
     assert seen.startswith("1\tstart x") and seen.endswith("x end")
