@@ -165,6 +165,8 @@ class Grade(_Value):
     cached: bool = False
     skipped: str | None = None
     """Why the grader did not run, and so has no score."""
+    is_judge: bool = False
+    """The grader asks a model."""
 
 
 class Episode(_Value):

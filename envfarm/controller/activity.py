@@ -4,17 +4,25 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 StageName = Literal["sampler", "farm", "graders", "trainer"]
 STAGES: tuple[StageName, ...] = get_args(StageName)
+
+
+class Totals(NamedTuple):
+    busy: dict[StageName, float]
+    """The seconds in which each stage had a job."""
+    jobs: dict[StageName, float]
+    """The seconds of all its jobs together."""
 
 
 class Activity:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._jobs: Counter[StageName] = Counter()
-        self._busy = dict.fromkeys(STAGES, 0.0)
+        self._totals = Totals(dict.fromkeys(STAGES, 0.0), dict.fromkeys(STAGES, 0.0))
+        self._busy_before_lap = dict(self._totals.busy)
         self._lap_began = self._counted_until = clock()
 
     @contextmanager
@@ -28,10 +36,14 @@ class Activity:
 
     def lap(self) -> tuple[float, dict[StageName, float]]:
         """The seconds since the last lap, and the share of them in which each stage had a job."""
-        self._count()
+        before, busy = self._busy_before_lap, self.totals().busy
         seconds, self._lap_began = self._counted_until - self._lap_began, self._counted_until
-        busy, self._busy = self._busy, dict.fromkeys(STAGES, 0.0)
-        return seconds, {stage: busy[stage] / seconds if seconds else 0.0 for stage in STAGES}
+        self._busy_before_lap = busy
+        return seconds, {s: (busy[s] - before[s]) / seconds if seconds else 0.0 for s in STAGES}
+
+    def totals(self) -> Totals:
+        self._count()
+        return Totals(dict(self._totals.busy), dict(self._totals.jobs))
 
     def _move(self, stage: StageName, instead_of: StageName | None, jobs: int) -> None:
         self._count()
@@ -41,6 +53,7 @@ class Activity:
 
     def _count(self) -> None:
         now = self._clock()
-        for stage in +self._jobs:
-            self._busy[stage] += now - self._counted_until
+        for stage, jobs in (+self._jobs).items():
+            self._totals.busy[stage] += now - self._counted_until
+            self._totals.jobs[stage] += jobs * (now - self._counted_until)
         self._counted_until = now

@@ -18,6 +18,7 @@ from envfarm.controller.midtraining import MidtrainingJob
 from envfarm.controller.plan import Plan, bare
 from envfarm.controller.progress import Progress
 from envfarm.controller.resuming import OriginCheck, check_evaluated, check_heldout
+from envfarm.controller.timeline import keep_timeline
 from envfarm.controller.training import train
 from envfarm.errors import BudgetSpent
 from envfarm.farm.images import get_image
@@ -36,27 +37,32 @@ async def execute(plan: Plan, intake: Intake, writer: RunWriter, progress: Progr
     """However this ends, no VM or process is left, and `run.json` says how it ended."""
     with recording_the_outcome(writer.finish):
         async with AsyncExitStack() as stack, task_group() as beside:
-            noting = beside.create_task(_keep_notes(writer))
+            activity = Activity()
+            noting = beside.create_task(_keep_notes(writer, progress, activity))
             if writer.ledger.groups:
                 with progress.stage("comparing the tasks with the run's"):
                     await check_evaluated(writer.ledger, intake.parts, Phase.EVAL)
                     await check_heldout(writer, intake.heldout)
             checking = beside.create_task(intake.check_in_the_background())
             try:
-                await _Run(plan, intake, writer, progress, stack).run()
+                await _Run(plan, intake, writer, progress, activity, stack).run()
             except BudgetSpent as spent:
                 writer.stop_early(str(spent))
             checking.cancel()
             noting.cancel()
 
 
-async def _keep_notes(writer: RunWriter) -> None:
-    """So that a kill loses little of the time and the spending that no row accounts for."""
+async def _keep_notes(writer: RunWriter, progress: Progress, activity: Activity) -> None:
     began = time.monotonic() - writer.earlier.seconds
     writer.watch(lambda: {"seconds": round(time.monotonic() - began, 3)})
-    while True:
-        writer.note()
-        await asyncio.sleep(_NOTE_SECONDS)
+    async with task_group() as beside:
+        beside.create_task(
+            keep_timeline(writer, progress, activity, lambda: time.monotonic() - began)
+        )
+        while True:
+            # So that a kill loses little of the time and the spending that no row accounts for.
+            writer.note()
+            await asyncio.sleep(_NOTE_SECONDS)
 
 
 class _Run:
@@ -66,6 +72,7 @@ class _Run:
         intake: Intake,
         writer: RunWriter,
         progress: Progress,
+        activity: Activity,
         stack: AsyncExitStack,
     ) -> None:
         self._plan = plan
@@ -73,13 +80,13 @@ class _Run:
         self._config = plan.config
         self._writer = writer
         self._progress = progress
+        self._activity = activity
         self._stack = stack
 
     async def run(self) -> None:
         plan, config, intake = self._plan, self._config, self._intake
-        ledger = self._writer.ledger
+        ledger, activity = self._writer.ledger, self._activity
         policy, learner = await self._start()
-        activity = Activity()
         runner = GroupRunner(plan.farm, policy, config, plan.models, activity)
         budget = ErrorBudget(
             config.errors.budget, self._planned_episodes(), ledger.episodes, ledger.errors

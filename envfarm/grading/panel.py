@@ -136,4 +136,5 @@ class Panel:
             score=score,
             cached=cached,
             skipped=skipped,
+            is_judge=bool(grader.required_models()),
         )

@@ -6,6 +6,7 @@ from pathlib import Path
 from envfarm.diff import unified_diff
 from envfarm.episode import Episode
 from envfarm.runs import rows
+from envfarm.runs.attention import flags_of, scores_of
 from envfarm.runs.disk import to_json
 from envfarm.runs.prompts import share
 from envfarm.runs.rows import EpisodeRow, Phase
@@ -56,4 +57,6 @@ def row_of(
         sampled_tokens=sum(turn.sampled_tokens for turn in episode.turns),
         error=episode.error and episode.error[:_ROW_ERROR_CHARS],
         task_digest=task_digest,
+        scores=scores_of(episode.grades),
+        flags=flags_of(episode.grades),
     )

@@ -20,6 +20,7 @@ from envfarm.runs.ledger import episode_id, split_id
 from envfarm.runs.lock import RunLock
 from envfarm.runs.reader import Facts, read_episode, read_json
 from envfarm.runs.rows import EpisodeRow, Phase
+from envfarm.runs.timeline import Moment
 from envfarm.runs.weight_store import remove_store, weight_store
 from envfarm.runs.writer import Outcome, RunWriter, now, versions
 
@@ -55,7 +56,7 @@ class ResumedWriter(RunWriter):
         self._announce(changes)
 
     def _read_the_rows(self) -> None:
-        for name in (rows.EPISODES, rows.METRICS):
+        for name in (rows.EPISODES, rows.METRICS, rows.TIMELINE):
             rows.mend(self.path / name)
         self._version = self.checkpoints.newest()
         self._last_step = max((row["step"] for row in rows.read_metrics(self.path)), default=0)
@@ -176,6 +177,10 @@ class ResumedWriter(RunWriter):
         if isinstance(step := row["step"], int) and step > self._last_step:
             self.begin_work()
             super().add_metrics(row)
+
+    def add_moment(self, moment: Moment) -> None:
+        if self._has_begun:
+            super().add_moment(moment)
 
     def finish(self, outcome: Outcome, error: str | None = None) -> None:
         if outcome == "finished":

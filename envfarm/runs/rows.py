@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from envfarm.episode import Status, Stop
 from envfarm.errors import InputError
@@ -18,6 +18,7 @@ FORMAT = 1
 RUN = "run.json"
 EPISODES = "episodes.jsonl"
 METRICS = "metrics.jsonl"
+TIMELINE = "timeline.jsonl"
 TRANSCRIPTS = "transcripts"
 SUBMISSIONS = "submissions"
 PROMPTS = "prompts"
@@ -32,6 +33,13 @@ class Phase(StrEnum):
     EVAL = "eval"
     TRAIN = "train"
     HELDOUT = "heldout"
+
+
+class Flag(StrEnum):
+    """Why an episode is worth a look."""
+
+    DISAGREEMENT = "disagreement"
+    PROTECTED = "protected"
 
 
 class EpisodeRow(BaseModel):
@@ -50,6 +58,8 @@ class EpisodeRow(BaseModel):
     error: str | None
     seconds: dict[str, float]
     task_digest: str | None = None
+    scores: dict[str, float | None] = Field(default_factory=dict)
+    flags: list[Flag] = Field(default_factory=list)
 
 
 class _Step(BaseModel, strict=True):
@@ -58,14 +68,14 @@ class _Step(BaseModel, strict=True):
 
 
 def read_episodes(run: Path) -> Iterator[EpisodeRow]:
-    return (validate(EpisodeRow, row, place) for place, row in _read(run / EPISODES))
+    return (validate(EpisodeRow, row, place) for place, row in read_rows(run / EPISODES))
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
-    return [row for place, row in _read(run / METRICS) if validate(_Step, row, place)]
+    return [row for place, row in read_rows(run / METRICS) if validate(_Step, row, place)]
 
 
-def _read(path: Path) -> Iterator[tuple[str, Any]]:
+def read_rows(path: Path) -> Iterator[tuple[str, Any]]:
     """A last row that is cut short is being written, or its writer was killed."""
     try:
         with path.open("rb") as file:

@@ -28,10 +28,11 @@ from envfarm.runs.lock import RunLock
 from envfarm.runs.reader import Facts
 from envfarm.runs.retention import Pruner
 from envfarm.runs.rows import Phase
+from envfarm.runs.timeline import Moment
 from envfarm.runs.weight_store import is_url, remove_store, weight_store
 from envfarm.task import Task
 
-_FILES = (rows.EPISODES, rows.METRICS)
+_FILES = (rows.EPISODES, rows.METRICS, rows.TIMELINE)
 _FOLDERS = (rows.TRANSCRIPTS, rows.SUBMISSIONS, rows.CHECKPOINTS, rows.WEIGHTS, rows.SCRATCH)
 
 Outcome = Literal["finished", "stopped", "interrupted", "failed"]
@@ -154,6 +155,9 @@ class RunWriter:
 
     def add_metrics(self, row: Mapping[str, object]) -> None:
         append_rows(self.path / rows.METRICS, [row])
+
+    def add_moment(self, moment: Moment) -> None:
+        append_rows(self.path / rows.TIMELINE, [moment.model_dump()])
 
     async def add_checkpoint(self, step: int, save: Save) -> None:
         """After that step's row of metrics. All rows so far reach the disk before it appears."""
