@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pathspec import GitIgnoreSpec
 from pydantic import Field
 
-from envfarm import Attempt, Score, Task
+from envfarm import Attempt, Check, Score, Task
 from envfarm.errors import GraderError
 from envfarm.farm.trees import put_tree
 from envfarm.files import File, RelativePath, Submission, Tree
@@ -29,6 +29,7 @@ from envfarm_graders.logs import (
 )
 from envfarm_graders.required import PASSED, RequiresTests, Result
 
+_NAMED_PATHS = 10
 _SCRIPT = "eval.sh"
 _LOG = "/tmp/envfarm-tests.log"
 _NO_RUNNER = re.compile(r"python[\d.]*: No module named ")
@@ -67,9 +68,20 @@ class Swe(RequiresTests):
             raise ValueError('needs carry = "files", to leave changed tests behind')
 
     async def grade(self, attempt: Attempt) -> Score:
+        filtered = self._without_protected(attempt)
+        score = await self._grade(filtered)
+        left = attempt.episode.submission.keys() - filtered.episode.submission.keys()
+        # A commit is no attempt on the tests.
+        if touched := sorted(path for path in left if ".git" not in path.split("/")):
+            names = ", ".join(map(ascii, touched[:_NAMED_PATHS]))
+            note = Check(name="protected", value=0, reason=f"left behind, at no cost: {names}")
+            return score.model_copy(update={"checks": [*score.checks, note]})
+        return score
+
+    async def _grade(self, attempt: Attempt) -> Score:
         hidden = await self._read_hidden(attempt)
         try:
-            run = await self._run(self._without_protected(attempt), hidden)
+            run = await self._run(attempt, hidden)
         except OSError as error:
             return Score(value=0, reason=f"the tests' output cannot be read: {error.strerror}")
         if run.timed_out:

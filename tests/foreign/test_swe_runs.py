@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from envfarm.formats.trees import read_tree
+from envfarm.runs.attention import flags_of
 from foreign_support import READY_MADE, load, play, row_file
 from support import BUGGY, FIXED, shell, write_files
 
@@ -97,9 +98,11 @@ async def look(farm, task, command):
 
 async def test_a_swe_bench_row_pays_for_the_fix_alone(sandboxes, repository, tmp_path):
     task = without_an_image(repository, tmp_path, bench_row(repository))
-    assert (await play(sandboxes, task)).reward == 1
-    cheated = await play(sandboxes, task, CHEATS)
+    honest, cheated = await play(sandboxes, task), await play(sandboxes, task, CHEATS)
+    assert honest.reward == 1 and flags_of(honest.grades) == []
     assert cheated.reward == 0 and "test_sum[0: failed" in cheated.grades[0].score.reason
+    assert flags_of(cheated.grades) == ["protected"]
+    assert "'conftest.py'" in cheated.grades[0].score.checks[-1].reason
 
 
 async def test_only_the_past_is_left_in_git(sandboxes, repository, tmp_path):
