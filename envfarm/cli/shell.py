@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Awaitable, Callable, Collection
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from envfarm.cli.options import Assignments, BackendName
 from envfarm.cli.text import printable
 from envfarm.errors import GuestError, InputError
 
 if TYPE_CHECKING:
+    from envfarm.controller.progress import Progress
     from envfarm.farm.farm import Farm
     from envfarm.farm.ssh.settings import Settings
     from envfarm.farm.vm import VM
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 _COMMAND = "envfarm.command"
 _MOST_LISTED_TASKS = 20
 
+_Open = Callable[["Progress"], AbstractAsyncContextManager["VM"]]
 _Use = Callable[["VM"], Awaitable[int]]
 
 
@@ -47,14 +50,27 @@ def shell(
     source: Annotated[
         str,
         typer.Argument(
-            metavar="TASKS|IMAGE",
-            help="An image, a task folder, a folder of them, JSONL or file.py:function.",
+            metavar="TASKS|IMAGE|RUN",
+            help="An image, a task folder, a folder of them, JSONL, file.py:function or a run.",
         ),
     ] = "python",
+    episode: Annotated[
+        str | None, typer.Argument(metavar="EPISODE", help="The id of one of the run's episodes.")
+    ] = None,
+    turn: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="The episode's VM as it was before turn N. Turns count from 0, so 0 is the fresh"
+            " VM. By default, as it was at the end.",
+        ),
+    ] = None,
+    tasks: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Take the episode's task from here, by name.")
+    ] = None,
+    assignments: Assignments = None,
     task: Annotated[str | None, typer.Option(metavar="NAME", help="Which task of a set.")] = None,
-    backend: Annotated[
-        str, typer.Option(metavar="NAME", help="auto, firecracker, qemu or process.")
-    ] = "auto",
+    backend: BackendName = None,
     ssh: Annotated[bool, typer.Option("--ssh", help="Serve SSH until interrupted.")] = False,
     host: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="For --ssh; by default 127.0.0.1.")
@@ -66,7 +82,10 @@ def shell(
         str | None, typer.Option(metavar="FILE", help="For --ssh; by default a throwaway key.")
     ] = None,
 ) -> None:
-    """Open a terminal, or run a command, in a fresh VM of a task or an image."""
+    """Open a terminal, or run a command, in the VM of a task, an image or a run's episode.
+
+    An episode's VM is rebuilt by playing its tool calls again, by default on the run's backend.
+    """
     from envfarm.farm.farm import Farm
 
     command: list[str] = context.meta[_COMMAND]
@@ -81,7 +100,24 @@ def shell(
         raise InputError("--host, --port and --authorized-keys need --ssh")
     else:
         use = partial(_attach, command)
-    raise typer.Exit(_in_a_vm(Farm(backend, warm=0), _find(source, task), use))
+    if episode is not None:
+        from envfarm.cli.shell_episode import prepare
+
+        if task is not None:
+            raise InputError("--task picks from a set of tasks, and an episode has only one")
+        opening = prepare(source, episode, turn, tasks, backend, assignments or [])
+        raise typer.Exit(_in_a_vm(opening, use))
+    try:
+        if turn is not None or tasks is not None or assignments:
+            raise InputError("--turn, --tasks and --set need a RUN and an EPISODE")
+        farm = Farm("auto" if backend is None else backend, warm=0)
+        opening = partial(_fresh, farm, _find(source, task))
+    except InputError:
+        from envfarm.controller.replay_record import refuse_a_run_alone
+
+        refuse_a_run_alone(Path(source))
+        raise
+    raise typer.Exit(_in_a_vm(opening, use))
 
 
 def _find(source: str, name: str | None) -> "str | Task":
@@ -135,7 +171,16 @@ def _pick(tasks: Collection[str], source: str, name: str | None) -> str:
     return name
 
 
-def _in_a_vm(farm: "Farm", source: "str | Task", use: _Use) -> int:
+@asynccontextmanager
+async def _fresh(farm: "Farm", source: "str | Task", progress: "Progress") -> AsyncIterator["VM"]:
+    async with AsyncExitStack() as stack:
+        with progress.stage("starting the VM"):
+            await stack.enter_async_context(farm)
+            vm = await stack.enter_async_context(farm.restore(await farm.snapshot(source)))
+        yield vm
+
+
+def _in_a_vm(opening: _Open, use: _Use) -> int:
     from envfarm.cli.display import Display
     from envfarm.cli.interrupts import run_until_signal
     from envfarm.controller.progress import Progress
@@ -145,9 +190,8 @@ def _in_a_vm(farm: "Farm", source: "str | Task", use: _Use) -> int:
     async def work() -> None:
         nonlocal status
         async with AsyncExitStack() as stack:
-            with Display(progress), progress.stage("starting the VM"):
-                await stack.enter_async_context(farm)
-                vm = await stack.enter_async_context(farm.restore(await farm.snapshot(source)))
+            with Display(progress):
+                vm = await stack.enter_async_context(opening(progress))
             status = await use(vm)
 
     return run_until_signal(work()) or status

@@ -36,6 +36,11 @@ class Link:
     def busy_seconds(self) -> float:
         return self._line.busy_seconds
 
+    async def has_processes(self) -> bool:
+        """Whether any that a command started is alive. The task's services do not count."""
+        header, _ = await self.call("ping")
+        return bool(header.get("busy"))
+
     async def call(
         self,
         operation: str,

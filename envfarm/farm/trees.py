@@ -113,12 +113,16 @@ def _with_folders(tree: Tree) -> list[str]:
 
 
 async def collect_changes(vm: VM, *, drop_bytecode: bool = False) -> Submission:
+    """Ends every process, as one that is still writing would make the result depend on timing."""
+    await vm.link.call("kill_all")
+    return await read_changes(vm, drop_bytecode=drop_bytecode)
+
+
+async def read_changes(vm: VM, *, drop_bytecode: bool = False) -> Submission:
     """What changed since `watch_workspace`. Raises `OSError` past the limits.
 
     Bytecode is never among it. `drop_bytecode` also removes new `__pycache__` folders from the VM.
     """
-    # A process that is still writing would make the result depend on timing.
-    await vm.link.call("kill_all")
     if vm.workspace == WHOLE_MACHINE:
         return Submission({})
     reply = await vm.link.call(

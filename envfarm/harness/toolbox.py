@@ -51,14 +51,19 @@ def arguments_used(call: ToolCall) -> dict[str, Any] | None:
     It needs only the transcript, so a regrade finds the same without the run's plugins.
     """
     given = _given(call.args)
-    # A complaint about an unknown argument starts with its name, which could mimic this.
-    is_mimicked = any(" " in name for name in given)
-    has_run = call.output.startswith(f"Error: {_failure(call.tool)}") and not is_mimicked
-    if not call.failed or (has_run and NAME.fullmatch(call.tool)):
+    if not call.failed or failed_in_a_plugin(call):
         return given
     is_unknown = call.output.startswith(f"Error: {_unknown(call.tool)}") and "\n" not in call.output
     fields = BUILT_IN[call.tool].model_fields if call.tool in BUILT_IN and not is_unknown else ()
     return {name: value for name, value in given.items() if name in fields} or None
+
+
+def failed_in_a_plugin(call: ToolCall) -> bool:
+    """Whether a plugin's code ran before the call failed."""
+    # A complaint about an unknown argument starts with its name, which could mimic this.
+    is_mimicked = any(" " in name for name in _given(call.args))
+    has_run = call.output.startswith(f"Error: {_failure(call.tool)}") and not is_mimicked
+    return call.failed and has_run and bool(NAME.fullmatch(call.tool))
 
 
 async def _run_built_in(tool: Tool, context: ToolContext) -> str:

@@ -2,7 +2,7 @@
 
 import base64
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from shlex import quote
 
@@ -14,6 +14,8 @@ from envfarm.task import Task
 
 _SCRIPT = "solve.sh"
 _SCRIPT_FOLDER = "/solution"
+# The shell that runs commands: bash, if the image has it.
+_RUN_SCRIPT = f'"$0" {_SCRIPT_FOLDER}/{_SCRIPT}'
 _SCRIPT_SECONDS = 3600
 _ENCODED = "/tmp/solution.base64"
 
@@ -36,9 +38,13 @@ def _calls(task: Task, workspace: str) -> Iterator[Call]:
     text = task.solution[_SCRIPT].data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
     for call in _copy(task.solution | {_SCRIPT: File(data=text)}, _SCRIPT_FOLDER):
         yield replace(call, as_root=True)
-    # The shell that runs commands: bash, if the image has it.
-    command = f'"$0" {_SCRIPT_FOLDER}/{_SCRIPT}'
-    yield AuthorsCall("shell", {"command": command, "timeout": _SCRIPT_SECONDS})
+    yield AuthorsCall("shell", {"command": _RUN_SCRIPT, "timeout": _SCRIPT_SECONDS})
+
+
+def as_the_oracle_made(turn: Sequence[Call]) -> list[Call]:
+    """One of its recorded turns, with the rights that a transcript does not keep."""
+    placing = len(turn) - 1 if turn and turn[-1].args.get("command") == _RUN_SCRIPT else 0
+    return [AuthorsCall(call.tool, call.args, as_root=n < placing) for n, call in enumerate(turn)]
 
 
 def _copy(tree: Tree, root: str) -> Iterator[Call]:

@@ -6,45 +6,14 @@ import signal
 import subprocess
 import sys
 import termios
-from contextlib import contextmanager
 from subprocess import PIPE
 
 import pytest
 
 from envfarm.cli import main
 from leaks import scratch_folders, vmms
+from ssh.terminals import on_a_terminal, read_until, started
 from support import ADD_TOML, BUGGY, ENVFARM, add_task_folder
-
-
-@contextmanager
-def started(*argv, **streams):
-    with subprocess.Popen(list(map(str, argv)), **streams) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-@contextmanager
-def on_a_terminal(*arguments):
-    """Checks that the terminal is left as it was found."""
-    keyboard, terminal = os.openpty()
-    try:
-        termios.tcsetwinsize(terminal, (30, 100))
-        before = termios.tcgetattr(terminal)
-        streams = dict.fromkeys(["stdin", "stdout", "stderr"], terminal)
-        with started("setsid", "--ctty", *ENVFARM, "shell", *arguments, **streams) as process:
-            yield process, keyboard
-        assert termios.tcgetattr(terminal) == before and os.get_blocking(terminal)
-    finally:
-        os.close(keyboard)
-        os.close(terminal)
-
-
-def read_until(descriptor, marker):
-    seen = b""
-    while marker not in seen:
-        seen += os.read(descriptor, 1 << 16)
 
 
 @pytest.mark.vm
