@@ -1,5 +1,6 @@
 """Samples of each stored format, as its version wrote them. Add new ones; never edit these."""
 
+import csv
 import json
 import shutil
 
@@ -11,9 +12,11 @@ from envfarm.episode import Episode
 from envfarm.formats.tasks import load_tasks
 from envfarm.grading.loading import graders_of
 from envfarm.harness.setup import Harness
+from envfarm.runs.reader import read_episode
 from envfarm.runs.rows import read_episodes
 from envfarm.runs.start import Start
 from envfarm.runs.summary import summarise
+from exports.samples import export_to
 from support import BUGGY, ROOT, add_task, envfarm, read_rows
 
 STORED = ROOT / "tests/stored"
@@ -72,6 +75,38 @@ def test_a_run_of_format_1_opens():
         )
         assert episode.reward == row.reward and episode.segments[0].routes.layers == 2
         assert all(file.data.startswith(b"def ") for file in episode.submission.values())
+
+
+def test_a_run_of_format_1_keeps_what_its_model_was_shown():
+    first, second = read_episode(STORED / "run-1-contexts", "eval-00000-000").episode.contexts
+    assert [tool["function"]["name"] for tool in second.tools] == ["shell", "read_file", "submit"]
+    assert (first.system, first.summary_request, second.first_turn) == ("Be brief.", "Sum up.", 4)
+
+
+def read_csv(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return [*csv.DictReader(file)]
+
+
+def read_parquet(path):
+    from pyarrow import parquet
+
+    return parquet.read_table(path).to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("run", "kind", "name", "read"),
+    [
+        ("run-1-contexts", "chat", "chat.jsonl", read_rows),
+        ("run-1", "tokens", "tokens.jsonl", read_rows),
+        ("run-1", "csv", "table.csv", read_csv),
+        pytest.param("run-1", "parquet", "table.parquet", read_parquet, marks=pytest.mark.heavy),
+    ],
+)
+def test_an_export_of_format_1_keeps_every_field_that_it_had(tmp_path, run, kind, name, read):
+    export_to(tmp_path / name, STORED / run, kind)
+    for fresh, stored in zip(read(tmp_path / name), read(STORED / "export-1" / name), strict=True):
+        assert {key: fresh[key] for key in stored} == stored
 
 
 @pytest.mark.vm

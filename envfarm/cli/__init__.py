@@ -6,13 +6,26 @@ from typing import Annotated
 
 import typer
 
-from envfarm.cli import clean, doctor, image, midtrain, regrade, run, schema, shell, task, weights
+from envfarm.cli import (
+    clean,
+    doctor,
+    export,
+    image,
+    midtrain,
+    regrade,
+    run,
+    schema,
+    shell,
+    task,
+    weights,
+)
 from envfarm.cli.text import printable
 from envfarm.errors import EnvfarmError, InputError
 
 _app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 _app.command()(run.run)
 _app.command()(regrade.regrade)
+_app.command()(export.export)
 _app.add_typer(task.app, name="task")
 _app.command()(midtrain.midtrain)
 _app.command(cls=shell.WithCommand)(shell.shell)

@@ -30,6 +30,8 @@ class Facts(BaseModel):
     """What is read back of `run.json`."""
 
     config: dict[str, Any]
+    id: str = ""
+    versions: dict[str, str] = Field(default_factory=dict)
     status: str = "running"
     stop_reason: str | None = None
     seconds: float = 0.0

@@ -1,16 +1,12 @@
 """From groups of episodes to the trainer's whole input: rollouts with one advantage each."""
 
-import math
 from collections.abc import Sequence
-from statistics import fmean
 
 from pydantic import BaseModel, Field
 
 from envfarm.config import Train
 from envfarm.episode import Episode, Group, Hint, Segment
-
-# Adam scales any gradient up to a full step, so rounding error must not pass for a signal.
-_NOISE = 1e-9
+from envfarm.policy.advantage import advantages
 
 
 class Rollout(BaseModel, frozen=True):
@@ -30,13 +26,7 @@ def rollouts(groups: Sequence[Group], config: Train | None = None) -> list[Rollo
 
 
 def _advantages(episodes: Sequence[Episode], scaled: bool) -> list[float]:
-    rewards = [_training_reward(episode) for episode in episodes]
-    if not rewards or max(rewards) - min(rewards) <= _NOISE:
-        return [0.0] * len(rewards)
-    baseline = fmean(rewards)
-    advantages = [reward - baseline for reward in rewards]
-    deviation = math.hypot(*advantages) / math.sqrt(len(rewards) - 1) if scaled else 1.0
-    return [advantage / deviation for advantage in advantages]
+    return advantages([*map(_training_reward, episodes)], scaled)
 
 
 def _training_reward(episode: Episode) -> float:

@@ -1,0 +1,1 @@
+"""Writes a run's episodes in the formats that other tools read."""
