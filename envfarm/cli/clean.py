@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from envfarm.cli.output import AsJson, Fields, reporting
 from envfarm.cli.text import amount, counted, printable
 from envfarm.errors import FarmError
 from envfarm.paths import home
@@ -21,18 +22,33 @@ def clean(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show what would go, and remove nothing.")
     ] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Free disk space. What a run is using stays."""
     from envfarm.cache import cleaning
     from envfarm.cli.interrupts import run_until_signal
 
-    async def work() -> None:
+    async def work(fields: Fields) -> None:
         outcomes = await cleaning.clean(everything=everything, dry_run=dry_run)
+        fields |= _fields(outcomes, dry_run)
         print(*map(printable, _report(outcomes, dry_run)), sep="\n")
         if any(outcome.fate is cleaning.Fate.STUCK for outcome in outcomes):
             raise FarmError(f"cannot remove some files in {home()}; check who owns them")
 
-    raise typer.Exit(run_until_signal(work()))
+    with reporting(as_json) as fields:
+        raise typer.Exit(run_until_signal(work(fields)))
+
+
+def _fields(outcomes: list["Outcome"], dry_run: bool) -> Fields:
+    sizes = defaultdict(list)
+    for outcome in outcomes:
+        sizes[outcome.fate.name.lower(), outcome.kind or "leftovers"].append(outcome.bytes)
+    entries: list[Fields] = [
+        {"fate": fate, "kind": kind, "folders": len(each), "bytes": sum(each)}
+        for (fate, kind), each in sorted(sizes.items())
+    ]
+    freed = sum(entry["bytes"] for entry in entries if entry["fate"] == "freed")
+    return {"cache": str(home()), "dry_run": dry_run, "freed_bytes": freed, "entries": entries}
 
 
 def _report(outcomes: list["Outcome"], dry_run: bool) -> Iterator[str]:

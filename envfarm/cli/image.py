@@ -1,11 +1,11 @@
 """`envfarm image build` and `envfarm image list`."""
 
-import json
 import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from envfarm.cli.output import AsJson, Fields, print_json, reporting, take_stdout
 from envfarm.cli.text import amount, columns, printable
 from envfarm.errors import FarmError
 
@@ -25,8 +25,16 @@ def _image(context: typer.Context) -> None:
 
 
 @app.command()
-def build(names: Annotated[list[str], typer.Argument(metavar="NAME...", help=_NAME_HELP)]) -> None:
+def build(
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help=_NAME_HELP)],
+    as_json: AsJson = False,
+) -> None:
     """Build images into the cache, unless they are there."""
+    with reporting(as_json) as fields:
+        raise typer.Exit(_build(names, fields))
+
+
+def _build(names: list[str], fields: Fields) -> int:
     from envfarm.cli.display import Display
     from envfarm.cli.interrupts import run_until_signal
     from envfarm.controller.progress import Progress
@@ -36,7 +44,7 @@ def build(names: Annotated[list[str], typer.Argument(metavar="NAME...", help=_NA
     # A slip in the last name should not cost the first one's build.
     for name in names:
         check_image(name)
-    progress = Progress()
+    progress, fields["images"] = Progress(), []
 
     async def work() -> None:
         # All are held to the end, so that a later one does not evict an earlier one.
@@ -44,11 +52,12 @@ def build(names: Annotated[list[str], typer.Argument(metavar="NAME...", help=_NA
         for name in dict.fromkeys(names):
             with progress.stage(f"building {printable(name)}"):
                 images[name] = await get_image(name)
+            fields["images"].append(_record(name, images[name]))
             print("  ".join(_cells(name, images[name])), flush=True)
 
     try:
         with Display(progress):
-            raise typer.Exit(run_until_signal(work()))
+            return run_until_signal(work())
     except BuildError as error:
         for line in error.output.splitlines():
             print(f"  {printable(line.expandtabs())}", file=sys.stderr)
@@ -58,7 +67,7 @@ def build(names: Annotated[list[str], typer.Argument(metavar="NAME...", help=_NA
 @app.command("list")
 def list_images(
     names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help=_NAME_HELP)] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON array.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show which images are built: the bundled ones, or those named."""
     from envfarm.cli.interrupts import run_until_signal
@@ -67,7 +76,7 @@ def list_images(
     async def work() -> None:
         images = [(name, await built_image(name)) for name in names or bundled_recipes()]
         if as_json:
-            print(json.dumps([_record(*pair) for pair in images], indent=2))
+            print_json([_record(*pair) for pair in images], take_stdout())
         else:
             print(columns([("NAME", "STATE", "SIZE", "DIGEST"), *(_cells(*p) for p in images)]))
 

@@ -2,14 +2,19 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from envfarm.cli.options import Assignments
+from envfarm.cli.output import AsJson, Fields, reporting
 from envfarm.cli.text import printable
 from envfarm.cli.torchrun import leave_to_the_first_process
 from envfarm.errors import InputError
+
+if TYPE_CHECKING:
+    from envfarm.config import Midtrain
+    from envfarm.formats.config_file import Override
 
 
 def midtrain(
@@ -27,31 +32,43 @@ def midtrain(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A new folder for the model, not the cache.")
     ] = None,
+    as_json: AsJson = False,
     assignments: Assignments = None,
 ) -> None:
     """Train a model on code and transcripts. With no config and no --data, train the demo's."""
     leave_to_the_first_process()
-    from envfarm.cli.display import Display
-    from envfarm.cli.interrupts import run_until_signal
-    from envfarm.config import MidtrainFile
-    from envfarm.controller.midtraining import MidtrainingJob
-    from envfarm.controller.progress import Progress
-    from envfarm.formats.config_file import load_config, overrides_from
-    from envfarm.paths import bundled
+    from envfarm.formats.config_file import overrides_from
 
     flags = {
         "--data": ("midtrain.data", data or None),
         "--model": ("midtrain.model", model),
         "--steps": ("midtrain.steps", steps),
     }
-    overrides = overrides_from(flags, assignments or [])
+    with reporting(as_json) as fields:
+        settings = _settings(config, overrides_from(flags, assignments or []))
+        raise typer.Exit(_midtrain(settings, out, fields))
+
+
+def _settings(config: Path | None, overrides: list["Override"]) -> "Midtrain":
+    from envfarm.config import MidtrainFile
+    from envfarm.formats.config_file import load_config
+    from envfarm.paths import bundled
+
     if stray := [
         override.key for override in overrides if override.key.split(".")[0] != "midtrain"
     ]:
         raise InputError(f"--set: {stray[0]}: only keys under `midtrain.` apply here")
     if config is None and all(override.key != "midtrain.data" for override in overrides):
         config = bundled("tasks") / "demo.toml"
-    settings = load_config(MidtrainFile, config, overrides).midtrain
+    return load_config(MidtrainFile, config, overrides).midtrain
+
+
+def _midtrain(settings: "Midtrain", out: Path | None, fields: Fields) -> int:
+    from envfarm.cli.display import Display
+    from envfarm.cli.interrupts import run_until_signal
+    from envfarm.controller.midtraining import MidtrainingJob
+    from envfarm.controller.progress import Progress
+
     if out:
         _check_free(out)
     progress = Progress()
@@ -60,10 +77,12 @@ def midtrain(
         job = MidtrainingJob(settings)
         if out:
             await job.into(out.absolute(), progress)
-        print(printable(str(out or await job.cached(progress))))
+        model = out or await job.cached(progress)
+        fields["model"] = str(model.absolute())
+        print(printable(str(model)))
 
     with Display(progress):
-        raise typer.Exit(run_until_signal(train()))
+        return run_until_signal(train())
 
 
 def _check_free(out: Path) -> None:

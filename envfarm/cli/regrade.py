@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from envfarm.cli.options import Assignments, BackendName
+from envfarm.cli.output import AsJson, Fields, reporting
 from envfarm.cli.text import printable
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ def regrade(
         typer.Option(metavar="FILE", help="JSONL of episode, criterion and met, to compare with."),
     ] = None,
     backend: BackendName = None,
+    as_json: AsJson = False,
     assignments: Assignments = None,
 ) -> None:
     """Grade a run's submissions again with its tasks' current graders, and show what moved."""
@@ -30,17 +32,18 @@ def regrade(
     from envfarm.runs.reader import read_facts
     from envfarm.runs.rows import RUN
 
-    stored = read_facts(run).config | ({"heldout": None} if tasks else {})
-    overrides = [Override(str(run / RUN), key, value) for key, value in stored.items()]
-    flags = {"--tasks": ("tasks", tasks), "--backend": ("farm.backend", backend)}
-    config = load_config(RunConfig, None, overrides + overrides_from(flags, assignments or []))
-    raise typer.Exit(_regrade(run, config, labels))
+    with reporting(as_json) as fields:
+        stored = read_facts(run).config | ({"heldout": None} if tasks else {})
+        overrides = [Override(str(run / RUN), key, value) for key, value in stored.items()]
+        flags = {"--tasks": ("tasks", tasks), "--backend": ("farm.backend", backend)}
+        config = load_config(RunConfig, None, overrides + overrides_from(flags, assignments or []))
+        raise typer.Exit(_regrade(run, config, labels, fields))
 
 
-def _regrade(run: Path, config: "RunConfig", labels: Path | None) -> int:
+def _regrade(run: Path, config: "RunConfig", labels: Path | None, fields: Fields) -> int:
     from envfarm.cli.display import Display
     from envfarm.cli.interrupts import run_until_signal
-    from envfarm.cli.regrade_report import render
+    from envfarm.cli.regrade_report import as_fields, render
     from envfarm.controller.progress import Progress
     from envfarm.controller.regrade import Regrade
     from envfarm.runs.regrades import RegradeWriter
@@ -54,5 +57,6 @@ def _regrade(run: Path, config: "RunConfig", labels: Path | None) -> int:
             return run_until_signal(job.execute(writer, progress))
     finally:
         if writer and writer.episodes:
+            fields |= {"scores": str(writer.path.absolute())} | as_fields(job.moves, job.labels)
             print(f"\n{render(job.moves, job.labels)}")
             print(f"\nNew scores: {printable(str(writer.path))}")

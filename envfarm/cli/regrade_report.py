@@ -1,7 +1,8 @@
-"""What a regrade moved, and how its checks agree with labels, as plain text."""
+"""What a regrade moved, and how its checks agree with labels, as plain text or JSON."""
 
 from collections.abc import Iterator
 
+from envfarm.cli.output import Fields, by_cause
 from envfarm.cli.text import columns, counted, printable
 from envfarm.inputs import suggest
 from envfarm.runs.labels import Agreement, Labels
@@ -18,6 +19,43 @@ def render(moves: Moves, labels: Labels | None) -> str:
     if labels:
         sections.append(_agreement(labels))
     return "\n\n".join(filter(None, map("\n".join, sections)))
+
+
+def as_fields(moves: Moves, labels: Labels | None) -> Fields:
+    largest = [
+        {"id": m.id, "task": m.task, "before": m.old, "after": m.new, "causes": m.causes}
+        for m in moves.largest
+    ]
+    return _tally_fields(moves.overall) | {
+        "groups": moves.groups,
+        "reordered_groups": moves.reordered_groups,
+        "recovered": moves.recovered,
+        "errors": by_cause(moves.errors),
+        "left_out": by_cause(moves.left_out),
+        "tasks": [{"task": name} | _tally_fields(t) for name, t in sorted(moves.by_task.items())],
+        "largest": largest,
+        "labels": list(map(_agreement_fields, labels.agreements.values())) if labels else None,
+    }
+
+
+def _tally_fields(tally: Tally) -> Fields:
+    count = tally.episodes
+    before, after = (t / count if count else None for t in (tally.old_total, tally.new_total))
+    return {"compared": count, "up": tally.up, "down": tally.down, "before": before, "after": after}
+
+
+def _agreement_fields(agreement: Agreement) -> Fields:
+    return {
+        "criterion": agreement.criterion,
+        "labels": agreement.labels,
+        "compared": agreement.pairs.total(),
+        "ambiguous": agreement.ambiguous,
+        "agreement": agreement.rate,
+        "kappa": agreement.kappa,
+        "wrongly_met": agreement.pairs[False, True],
+        "missed": agreement.pairs[True, False],
+        "disagreeing": sorted(agreement.disagreeing),
+    }
 
 
 def _overview(moves: Moves) -> Iterator[str]:

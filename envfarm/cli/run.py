@@ -1,12 +1,14 @@
 """`envfarm run`."""
 
 import os
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from envfarm.cli.options import TASKS_HELP, Assignments, BackendName
+from envfarm.cli.output import AsJson, Fields, reporting
 from envfarm.cli.text import printable
 from envfarm.cli.torchrun import leave_to_the_first_process
 from envfarm.errors import InputError
@@ -32,18 +34,14 @@ def run(
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with the run in --out, if there is one.")
     ] = False,
+    as_json: AsJson = False,
     assignments: Assignments = None,
 ) -> None:
     """Evaluate or train a policy. With no config and no --tasks, run the training demo."""
     leave_to_the_first_process()
-    from envfarm.config import RunConfig
-    from envfarm.formats.config_file import load_config, overrides_from
-    from envfarm.paths import bundled
+    from envfarm.formats.config_file import overrides_from
     from envfarm.policy.loading import refuse_untrainable
 
-    if policy and steps:
-        # Before the config is checked, which would first ask for a larger group.
-        refuse_untrainable(policy)
     flags = {
         "--tasks": ("tasks", tasks),
         "--policy": ("policy", policy),
@@ -52,7 +50,19 @@ def run(
         "--backend": ("farm.backend", backend),
         "--out": ("out", out),
     }
-    overrides = overrides_from(flags, assignments or [])
+    with reporting(as_json) as fields:
+        if policy and steps:
+            # Before the config is checked, which would first ask for a larger group.
+            refuse_untrainable(policy)
+        settings = _settings(config, overrides_from(flags, assignments or []), resume)
+        raise typer.Exit(_run(settings, resume, fields))
+
+
+def _settings(config: Path | None, overrides: list["Override"], resume: bool) -> "RunConfig":
+    from envfarm.config import RunConfig
+    from envfarm.formats.config_file import load_config
+    from envfarm.paths import bundled
+
     if config is None and all(override.key not in ("tasks", "mix") for override in overrides):
         if resume and (stored := _stored_config(overrides)):
             overrides = stored + overrides
@@ -61,7 +71,7 @@ def run(
     settings = load_config(RunConfig, config, overrides)
     if resume and not settings.out:
         raise InputError("--resume: needs the run's directory; pass --out DIR")
-    raise typer.Exit(_run(settings, resume))
+    return settings
 
 
 def _stored_config(overrides: list["Override"]) -> list["Override"]:
@@ -82,7 +92,7 @@ def _stored_config(overrides: list["Override"]) -> list["Override"]:
     return []
 
 
-def _run(config: "RunConfig", resume: bool) -> int:
+def _run(config: "RunConfig", resume: bool, fields: Fields) -> int:
     from envfarm.cli.display import Display
     from envfarm.cli.interrupts import run_until_signal
     from envfarm.cli.report import render
@@ -113,6 +123,9 @@ def _run(config: "RunConfig", resume: bool) -> int:
             return run_until_signal(execute(plan, intake, writer, progress))
     finally:
         if writer and writer.outcome:
-            if (summary := summarise(path)).statuses or writer.outcome == "stopped":
+            summary = summarise(path)
+            fields |= {"run": str(path), "status": writer.outcome} | summary.as_json()
+            if summary.statuses or writer.outcome == "stopped":
                 print(f"\n{render(summary, summary.wall_seconds or display.seconds)}")
+                print(f"\nTo read the episodes: envfarm view {printable(shlex.quote(str(path)))}")
             print(f"\nRun {writer.outcome}: {printable(str(path))}")

@@ -1,14 +1,17 @@
 """`envfarm task audit`."""
 
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from envfarm.cli.options import TASKS_HELP, Assignments
+from envfarm.cli.output import AsJson, Fields, reporting
 from envfarm.cli.text import columns, printable
 from envfarm.errors import InputError
 
 if TYPE_CHECKING:
+    from envfarm.authoring.findings import TaskAudit
     from envfarm.authoring.hack import Hack
     from envfarm.config import RunConfig
 
@@ -38,6 +41,7 @@ def audit(
     out: Annotated[
         str | None, typer.Option(metavar="DIR", help="Keep the episodes, as a run directory.")
     ] = None,
+    as_json: AsJson = False,
     assignments: Assignments = None,
 ) -> None:
     """Play cheating policies against tasks. Exit with 1 if one beats doing nothing."""
@@ -45,21 +49,28 @@ def audit(
     from envfarm.authoring.library import load_hacks, summary
     from envfarm.formats.config_file import overrides_from
 
-    hacks = load_hacks(hack or [], only or [], skip or [])
-    if list_hacks:
-        print(columns([(each.name, printable(summary(each))) for each in hacks]))
-        return
-    if not path:
-        raise InputError("PATH: required, but missing; name the tasks to audit")
-    if not 0 <= margin < 1:
-        raise InputError(f"--margin: should be at least 0 and under 1 (got {margin})")
-    flags = {"PATH": ("tasks", path), "--backend": ("farm.backend", backend), "--out": ("out", out)}
-    config = audit_config(overrides_from(flags, assignments or []))
-    raise typer.Exit(_audit(config, hacks, limit, margin))
+    with reporting(as_json) as fields:
+        hacks = load_hacks(hack or [], only or [], skip or [])
+        if list_hacks:
+            fields["hacks"] = [{"name": h.name, "summary": summary(h), "fix": h.fix} for h in hacks]
+            print(columns([(each.name, printable(summary(each))) for each in hacks]))
+            return
+        if not path:
+            raise InputError("PATH: required, but missing; name the tasks to audit")
+        if not 0 <= margin < 1:
+            raise InputError(f"--margin: should be at least 0 and under 1 (got {margin})")
+        flags = {
+            "PATH": ("tasks", path),
+            "--backend": ("farm.backend", backend),
+            "--out": ("out", out),
+        }
+        config = audit_config(overrides_from(flags, assignments or []))
+        raise typer.Exit(_audit(config, hacks, limit, margin, fields))
 
 
-def _audit(config: "RunConfig", hacks: "list[type[Hack]]", limit: int | None, margin: float) -> int:
-    from dataclasses import replace
+def _audit(
+    config: "RunConfig", hacks: "list[type[Hack]]", limit: int | None, margin: float, fields: Fields
+) -> int:
     from pathlib import Path
 
     from envfarm.authoring.auditor import Auditor
@@ -84,4 +95,13 @@ def _audit(config: "RunConfig", hacks: "list[type[Hack]]", limit: int | None, ma
         print(f"Interrupted after {len(audits)} of {len(plan.tasks)} tasks.")
     if writer:
         print(f"Episodes: {printable(str(writer.path))}")
-    return interrupted or int(not all(each.passed for each in audits))
+    status = interrupted or int(not all(each.passed for each in audits))
+    run = str(writer.path) if writer else None
+    fields |= {"passed": not status, "tasks": list(map(_task_fields, audits)), "run": run}
+    return status
+
+
+def _task_fields(audit: "TaskAudit") -> Fields:
+    """As in `run.json`, and with each cause for which a task does not pass."""
+    causes = {"is_free": audit.is_free, "is_unsolved": audit.is_unsolved}
+    return {"task": audit.task, "passed": audit.passed} | causes | asdict(audit)

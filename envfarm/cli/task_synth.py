@@ -1,16 +1,20 @@
 """`envfarm task synth`."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from envfarm.cli.options import Assignments, BackendName
+from envfarm.cli.output import AsJson, Fields, reporting
 from envfarm.cli.text import columns, counted, printable
 from envfarm.errors import InputError
 
 if TYPE_CHECKING:
+    from envfarm.authoring.synthesis.candidates import Method
+    from envfarm.authoring.synthesis.journal import Outcome
     from envfarm.authoring.synthesis.settings import Settings
     from envfarm.config import RunConfig
 
@@ -47,15 +51,19 @@ def synth(
         int, typer.Option(metavar="N", min=1, max=100, help="How often to validate each task.")
     ] = 1,
     backend: BackendName = None,
+    as_json: AsJson = False,
     assignments: Assignments = None,
 ) -> None:
     """Make validated tasks from a Python repository that has a pytest suite."""
     from envfarm.authoring.synthesis.settings import Settings, parse_methods
 
-    chosen = parse_methods(methods)
-    settings = Settings(repository, out, count, chosen, image, tuple(pip or ()), max_tests, repeats)
-    flags = {"--seed": ("seed", seed), "--backend": ("farm.backend", backend)}
-    raise typer.Exit(_synthesize(settings, _config(flags, assignments or [])))
+    with reporting(as_json) as fields:
+        chosen = parse_methods(methods)
+        settings = Settings(
+            repository, out, count, chosen, image, tuple(pip or ()), max_tests, repeats
+        )
+        flags = {"--seed": ("seed", seed), "--backend": ("farm.backend", backend)}
+        raise typer.Exit(_synthesize(settings, _config(flags, assignments or []), fields))
 
 
 def _config(flags: Mapping[str, tuple[str, object]], assignments: list[str]) -> "RunConfig":
@@ -75,7 +83,7 @@ def _config(flags: Mapping[str, tuple[str, object]], assignments: list[str]) -> 
     return config
 
 
-def _synthesize(settings: "Settings", config: "RunConfig") -> int:
+def _synthesize(settings: "Settings", config: "RunConfig", fields: Fields) -> int:
     from envfarm.authoring.synthesis import report
     from envfarm.authoring.synthesis.assembly import image_of
     from envfarm.authoring.synthesis.journal import open_journal
@@ -100,12 +108,25 @@ def _synthesize(settings: "Settings", config: "RunConfig") -> int:
         journal.check(project.digest, image)
         interrupted = run_until_signal(work()) if len(journal.tasks()) < settings.count else 0
     print(columns(report.yield_table(journal.outcomes, settings.methods)), end="\n\n")
-    for note in report.notes(project, settings, journal):
+    notes, tasks = list(report.notes(project, settings, journal)), journal.tasks()
+    methods = _yields(journal.outcomes, settings.methods)
+    fields |= {"out": str(settings.out.absolute()), "tasks": tasks}
+    fields |= {"methods": methods, "notes": notes}
+    for note in notes:
         print(printable(note))
-    made = len(journal.tasks())
+    made = len(tasks)
     print(f"{counted(made, 'task')} in {printable(str(settings.out))}")
     if interrupted:
         print("Interrupted. The same command goes on from here.")
     elif made < settings.count:
         print("There are no more candidates.")
     return interrupted or int(not made)
+
+
+def _yields(outcomes: Sequence["Outcome"], asked: Sequence["Method"]) -> Fields:
+    yields: Fields = {}
+    for method in dict.fromkeys([*asked, *(outcome.method for outcome in outcomes)]):
+        ends = [outcome.rejection for outcome in outcomes if outcome.method is method]
+        rejected = Counter(filter(None, ends))
+        yields[method] = {"tried": len(ends), "kept": ends.count(None), "rejected": rejected}
+    return yields

@@ -1,20 +1,16 @@
 """`envfarm task validate`."""
 
-import json
-import sys
-from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from envfarm.cli.options import TASKS_HELP, Assignments, BackendName
+from envfarm.cli.output import AsJson, Fields, reporting
 from envfarm.cli.text import printable
 
 if TYPE_CHECKING:
     from envfarm.authoring.validation.batch import Options
     from envfarm.config import RunConfig
-
-_JSON_FORMAT = 1
 
 
 def validate(
@@ -33,9 +29,7 @@ def validate(
     out: Annotated[
         str | None, typer.Option(metavar="DIR", help="Keep the episodes, as a run directory.")
     ] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print every verdict in full, as JSON.")
-    ] = False,
+    as_json: AsJson = False,
     assignments: Assignments = None,
 ) -> None:
     """Check that the solution scores 1, doing nothing 0, repeats agree and no answer leaks."""
@@ -44,11 +38,12 @@ def validate(
     from envfarm.formats.config_file import overrides_from
 
     flags = {"PATH": ("tasks", path), "--backend": ("farm.backend", backend), "--out": ("out", out)}
-    config = audit_config(overrides_from(flags, assignments or []), "validation")
-    raise typer.Exit(_validate(config, Options(repeats, limit, visible or []), as_json))
+    with reporting(as_json) as fields:
+        config = audit_config(overrides_from(flags, assignments or []), "validation")
+        raise typer.Exit(_validate(config, Options(repeats, limit, visible or []), fields))
 
 
-def _validate(config: "RunConfig", options: "Options", as_json: bool) -> int:
+def _validate(config: "RunConfig", options: "Options", fields: Fields) -> int:
     from pathlib import Path
 
     from envfarm.authoring.validation.batch import Batch, plan_for
@@ -58,9 +53,8 @@ def _validate(config: "RunConfig", options: "Options", as_json: bool) -> int:
     from envfarm.controller.progress import Progress
     from envfarm.runs.writer import RunWriter
 
-    progress, aside = Progress(), sys.stderr if as_json else sys.stdout
-    # A task's function or grader may print.
-    with redirect_stdout(aside), Display(progress):
+    progress = Progress()
+    with Display(progress):
         with progress.stage("reading the tasks"):
             plan = plan_for(config, options)
         writer = RunWriter(Path(config.out), config) if config.out else None
@@ -68,13 +62,12 @@ def _validate(config: "RunConfig", options: "Options", as_json: bool) -> int:
         interrupted = run_until_signal(batch.run(progress))
     verdicts = batch.verdicts
     status = interrupted or int(not all(verdict.passed for verdict in verdicts))
-    if as_json:
-        tasks = [verdict.as_json() for verdict in verdicts]
-        print(json.dumps({"format": _JSON_FORMAT, "passed": not status, "tasks": tasks}, indent=2))
-    elif verdicts:
+    tasks = [verdict.as_json() for verdict in verdicts]
+    fields |= {"passed": not status, "tasks": tasks, "run": str(writer.path) if writer else None}
+    if verdicts:
         print(report(verdicts, printable))
     if interrupted:
-        print(f"Interrupted after {len(verdicts)} of {batch.total} tasks.", file=aside)
+        print(f"Interrupted after {len(verdicts)} of {batch.total} tasks.")
     if writer:
-        print(f"Episodes: {printable(str(writer.path))}", file=aside)
+        print(f"Episodes: {printable(str(writer.path))}")
     return status

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from envfarm.cli.output import AsJson, reporting
 from envfarm.cli.text import amount, printable
 from envfarm.errors import InputError
 
@@ -29,10 +30,13 @@ def diff(
     old: _Old,
     new: Annotated[Path, typer.Argument(metavar="NEW", help="A later version of it.")],
     out: Annotated[Path, typer.Option("--out", "-o", metavar="DELTA", help="A new file.")],
+    as_json: AsJson = False,
 ) -> None:
     """Write a lossless delta that turns OLD into NEW."""
-    whole, size = _run("diff", old, new, out), out.stat().st_size
-    print(printable(f"{out}: {amount(size)}, which is {size / whole:.2%} of {amount(whole)}"))
+    with reporting(as_json) as fields:
+        whole, size = _run("diff", old, new, out), out.stat().st_size
+        fields |= {"out": str(out.absolute()), "bytes": size, "new_bytes": whole}
+        print(printable(f"{out}: {amount(size)}, which is {size / whole:.2%} of {amount(whole)}"))
 
 
 @app.command()
@@ -40,9 +44,13 @@ def apply(
     old: _Old,
     delta: Annotated[Path, typer.Argument(metavar="DELTA", help="What `diff` made from OLD.")],
     out: Annotated[Path, typer.Option("--out", "-o", metavar="NEW", help="A new file or folder.")],
+    as_json: AsJson = False,
 ) -> None:
     """Rebuild NEW, byte for byte, from OLD and a delta."""
-    print(printable(f"{out}: {amount(_run('apply', old, delta, out))}"))
+    with reporting(as_json) as fields:
+        size = _run("apply", old, delta, out)
+        fields |= {"out": str(out.absolute()), "bytes": size}
+        print(printable(f"{out}: {amount(size)}"))
 
 
 def _run(verb: str, *arguments: object) -> Any:
