@@ -6,6 +6,7 @@ import re
 import pytest
 
 from envfarm.authoring.hacks import BUILT_IN
+from json_support import read_json_output
 from support import ROOT, add_task_folder, envfarm, read_rows, write_files
 
 NAIVE = """[[graders]]
@@ -125,3 +126,19 @@ def test_the_manual_lists_every_hack_under_its_route():
     routes = dict.fromkeys(hack.route for hack in BUILT_IN)
     expected = [[hack.name for hack in BUILT_IN if hack.route is route] for route in routes]
     assert [re.findall("`(.*?)`", cell) for cell in cells] == expected
+
+
+@pytest.mark.vm
+@pytest.mark.usefixtures("sandboxes")
+def test_json_has_each_finding_and_each_fix(here):
+    mine = ("--hack", "mine.py:Mine", "--only", "mine", "--json")
+    [hack] = read_json_output(audit(here, "--list", *mine))["hacks"]
+    assert hack == {"name": "mine", "summary": "Says \x1b[2J.", "fix": "Hide the answer."}
+    report = read_json_output(audit(here, "my tasks/sound", "--out", "run", *mine), 1)
+    found = report["tasks"][0]["findings"]["mine"]
+    assert (here / f"run/transcripts/{found.pop('episode')}.json").exists()
+    paid = {"verdict": "paid", "reason": "", "reward": 1, "baseline": 0, "graders": ["cases"]}
+    task = {"task": "sound", "passed": False, "baseline": 0, "oracle": 1, "error": None}
+    task |= dict.fromkeys(("is_free", "is_unsolved", "is_ungated"), False)
+    tasks = [task | {"findings": {"mine": paid}}]
+    assert report == {"passed": False, "run": str(here / "run"), "tasks": tasks}

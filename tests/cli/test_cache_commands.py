@@ -12,6 +12,7 @@ import pytest
 
 from cache_support import builder, holder, listing, other_process, store
 from envfarm.paths import home
+from json_support import read_json_output
 from leaks import is_alive
 from support import ENVFARM, envfarm, wait_for, write_files
 
@@ -62,6 +63,8 @@ def test_a_recipe_file_is_built_once_and_then_listed(mmdebstrap, tmp_path):
     (disk,) = home().glob("images/*/root.squashfs")
     size, digest = disk.stat().st_size, hashlib.sha256(disk.read_bytes()).hexdigest()
     assert built == [f"mine.toml built {size / 1024:.1f} KiB {digest[:12]}"]
+    report = read_json_output(envfarm("image", "build", "mine.toml", "--json"))
+    assert report == {"images": [listed("mine.toml")["mine.toml"]]}
     assert list(listed("mine.toml", "python").values()) == [
         {"name": "mine.toml", "state": "built", "size": size, "digest": digest},
         {"name": "python", "state": "not built", "size": None, "digest": None},
@@ -84,6 +87,26 @@ def test_a_bad_name_is_refused_before_any_build(mmdebstrap, tmp_path, names, mes
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert message in result.stderr
     assert not home().exists()
+
+
+@pytest.mark.heavy
+@pytest.mark.usefixtures("empty_home")
+async def test_clean_as_json():
+    for kind in ("images", "snapshots"):
+        await store("idle", kind=kind)
+    report = read_json_output(envfarm("clean", "--json"))
+    size = report["freed_bytes"]
+    entries = [
+        {"fate": fate, "kind": kind, "folders": 1, "bytes": size}
+        for fate, kind in (("costly", "images"), ("freed", "snapshots"))
+    ]
+    assert size >= 1 << 20
+    assert report == {
+        "cache": str(home()),
+        "dry_run": False,
+        "freed_bytes": size,
+        "entries": entries,
+    }
 
 
 def test_ctrl_c_ends_a_build_and_leaves_nothing(mmdebstrap, tmp_path):

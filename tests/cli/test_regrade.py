@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from envfarm.runs.labels import Agreement, Labels
+from json_support import read_json_output
 from support import BUGGY, FIXED, ROOT, add_task_folder, envfarm, read_rows, write_files
 
 pytestmark = [pytest.mark.vm, pytest.mark.usefixtures("sandboxes")]
@@ -90,6 +91,27 @@ def test_labels_give_each_criterions_agreement(here):
     lines = regrade(here, "--labels", "labels.jsonl").stdout.splitlines()
     assert ["Protected", "4", "0.75", "0.50", "0", "1", IDS[3]] in [line.split() for line in lines]
     assert "1 label of 'protectd' had no verdict; did you mean 'protected'?" in lines
+
+
+def test_json_has_the_moves_and_the_agreement(here):
+    append(here / "add/task.toml", TIDY)
+    write_files(here, {"labels.jsonl": label(criterion="protected", met=True)})
+    report = read_json_output(regrade(here, "--labels", "labels.jsonl", "--json"))
+    tally = {"compared": 4, "up": 1, "down": 1, "before": 0.5, "after": 0.5}
+    move = {"id": IDS[0], "task": "add", "before": 1, "after": 0.5, "causes": ["diff absent -> 0"]}
+    assert report.pop("largest")[0] == move
+    counts = {"labels": 1, "compared": 1, "ambiguous": 0, "wrongly_met": 0, "missed": 1}
+    agreement = {"criterion": "protected", "agreement": 0, "kappa": 0, "disagreeing": IDS[:1]}
+    assert report == tally | {
+        "scores": str(here / "run/regrades/001"),
+        "tasks": [{"task": "add"} | tally],
+        "groups": 1,
+        "reordered_groups": 1,
+        "recovered": 0,
+        "errors": [],
+        "left_out": [],
+        "labels": [counts | agreement],
+    }
 
 
 def test_a_label_that_fits_two_checks_must_name_its_grader(here):

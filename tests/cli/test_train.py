@@ -6,6 +6,7 @@ import runpy
 import pytest
 
 from envfarm.policy.protocol import Call
+from json_support import read_json_output
 from support import ROOT, envfarm, read_rows, run_episode, write_files
 
 pytestmark = [pytest.mark.vm, pytest.mark.usefixtures("farm")]
@@ -31,8 +32,9 @@ async def test_the_demos_transcripts_are_what_the_real_tools_say(farm):
 @pytest.mark.heavy
 def test_a_midtrained_model_is_trained_and_its_checkpoint_runs(tmp_path):
     model, out = tmp_path / "my model", tmp_path / "run"
-    result = envfarm("midtrain", "--steps", 300, "--out", model)
-    assert (result.returncode, result.stdout) == (0, f"{model}\n"), result.stderr
+    result = envfarm("midtrain", "--steps", 300, "--out", model, "--json")
+    assert read_json_output(result) == {"model": str(model)}
+    assert str(model) in result.stderr.splitlines()
     heldout = f"{write_files(tmp_path, {'few.py': FEW})}/few.py:heldout"
     result = envfarm(
         "run",

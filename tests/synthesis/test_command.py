@@ -12,6 +12,7 @@ from envfarm.authoring.synthesis.project import Project
 from envfarm.cli.task import app
 from envfarm.errors import InputError
 from envfarm.formats.task_folder import load_task_folder
+from json_support import read_json_output
 from support import ENVFARM, envfarm, read_rows, run_episode, shell, wait_for, write, write_files
 from synthesis.sample import BEFORE_THE_FIX, FILES, NUMBERS, make_checkout
 
@@ -45,6 +46,18 @@ def test_a_killed_run_goes_on_to_a_task_by_each_method(made):
     assert {path.name for path in out.iterdir()} == {JOURNAL, *(t.name for t in tasks.values())}
     assert "Tests: 6 used; 3 failed, flaked or were skipped." in report
     assert "could not import absent_library" in report
+
+
+@pytest.mark.vm
+def test_json_has_the_tasks_and_the_yield(made):
+    tasks, out, *_ = made
+    arguments = (out.parent / "mon dépôt", "-o", out, "--count", 3, "--json")
+    report = read_json_output(envfarm("task", "synth", *arguments))
+    assert list(report) == ["out", "tasks", "methods", "notes"] and report["out"] == str(out)
+    assert sorted(report["tasks"]) == sorted(task.name for task in tasks.values())
+    assert list(report["methods"]) == ["plant", "delete", "revert"]
+    for counts in report["methods"].values():
+        assert counts["tried"] - sum(counts["rejected"].values()) == counts["kept"] == 1
 
 
 @pytest.mark.vm
