@@ -102,6 +102,7 @@ def _run(config: "RunConfig", resume: bool, fields: Fields) -> int:
     from envfarm.runs.resume import ResumedWriter
     from envfarm.runs.summary import summarise
     from envfarm.runs.writer import RunWriter, default_path, holds_a_run
+    from envfarm.tracking.trackers import send_finished_run
 
     path = Path(config.out) if config.out else default_path()
     progress = Progress()
@@ -116,7 +117,7 @@ def _run(config: "RunConfig", resume: bool, fields: Fields) -> int:
                 with progress.stage("reading the run"):
                     writer = ResumedWriter(path, config)
                 if writer.outcome:
-                    return 0
+                    return run_until_signal(send_finished_run(config.tracking, path))
             with progress.stage("reading the tasks"):
                 plan, intake = begin_plan(config)
             writer = writer or RunWriter(path, config)

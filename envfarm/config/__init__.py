@@ -14,6 +14,7 @@ from envfarm.config.objective import ObjectiveConfig
 from envfarm.config.replay import ReplayConfig
 from envfarm.config.retention import Retention
 from envfarm.config.size import SizeConfig
+from envfarm.config.tracking import Tracking
 from envfarm.config.weights import WeightsConfig
 from envfarm.inputs import matching
 
@@ -172,6 +173,7 @@ class RunConfig(Table):
     train: Train | None = None
     heldout: Heldout | None = None
     keep: Retention = Retention()
+    tracking: Tracking = Tracking()
 
     @property
     def parts(self) -> list[MixPart]:

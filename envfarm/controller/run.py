@@ -29,12 +29,20 @@ from envfarm.policy.protocol import Policy, TrainablePolicy
 from envfarm.policy.service import ServicePolicy, Spending
 from envfarm.runs.rows import Phase
 from envfarm.runs.writer import RunWriter, recording_the_outcome
+from envfarm.tracking.trackers import Trackers
 
 _NOTE_SECONDS = 2
 
 
 async def execute(plan: Plan, intake: Intake, writer: RunWriter, progress: Progress) -> None:
     """However this ends, no VM or process is left, and `run.json` says how it ended."""
+    async with Trackers(plan.config.tracking, writer.path) as trackers:
+        await _execute(plan, intake, writer, progress, trackers)
+
+
+async def _execute(
+    plan: Plan, intake: Intake, writer: RunWriter, progress: Progress, trackers: Trackers
+) -> None:
     with recording_the_outcome(writer.finish):
         async with AsyncExitStack() as stack, task_group() as beside:
             activity = Activity()
@@ -43,6 +51,7 @@ async def execute(plan: Plan, intake: Intake, writer: RunWriter, progress: Progr
                 with progress.stage("comparing the tasks with the run's"):
                     await check_evaluated(writer.ledger, intake.parts, Phase.EVAL)
                     await check_heldout(writer, intake.heldout)
+            await trackers.start()
             checking = beside.create_task(intake.check_in_the_background())
             try:
                 await _Run(plan, intake, writer, progress, activity, stack).run()

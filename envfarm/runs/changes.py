@@ -20,6 +20,7 @@ _HARDWARE = ("device", "threads")
 _FIT = (*_HARDWARE, "ranks", "activation_checkpointing")
 _FREE = {
     "": ("concurrency", "farm.*", "errors.*", "keep.*", "limits.reply_seconds", "heldout.every"),
+    "tracking.": ("*",),
     "sampling.": (*_HARDWARE, "batch_size", "cache_mib"),
     "sampling.api.": (*_SERVER, "*_price", "budget_*"),
     "sampling.engine.": ("api_key_env", "folder", "*timeout", "*_seconds", "retries", "canary_*"),
