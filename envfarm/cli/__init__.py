@@ -58,7 +58,7 @@ def main() -> None:
     try:
         sys.exit(_app(prog_name="envfarm", standalone_mode=False))
     except typer.TyperException as error:
-        _fail(error.format_message(), 2)
+        _fail(error.format_message().replace("\n\t", " "), 2)
     except EnvfarmError as error:
         _fail(str(error), 2 if isinstance(error, InputError) else 1)
 
