@@ -1,11 +1,15 @@
 import json
+import re
+import sys
 
 import pytest
 
+from envfarm.config import Train
 from envfarm.episode import Group, Segment
 from envfarm.errors import InputError
 from envfarm_trainer.advantages import rollouts
 from exports.samples import STORED, add_group, episode, export_to, exported_rows, make_run
+from support import ROOT
 
 
 def sampled(reward, logprob=-0.1, **fields):
@@ -33,7 +37,9 @@ def test_the_advantage_is_the_trainers_whatever_the_filters_take(tmp_path, scale
     add_group(writer, 0, episodes[2:], first=2)  # As a resume does.
     writer.finish("finished")
     rows = exported_rows(tmp_path, writer.path, "tokens", reward=">0", **first)
-    trained = rollouts([Group(id="-", task="add", episodes=episodes)], writer._config.train)
+    trained = rollouts(
+        [Group(id="-", task="add", episodes=episodes)], Train(scale_by_deviation=scaled)
+    )
     assert [row["advantage"] for row in rows] == [trained[0].advantage, trained[2].advantage]
 
 
@@ -47,3 +53,12 @@ def test_log_probs_that_json_cannot_hold_are_never_altered(tmp_path, run_of):
     run = run_of([sampled(1.0), sampled(0.0, float("-inf"))])
     report = export_to(tmp_path / "out.jsonl", run, "tokens")
     assert (report.episodes, report.left_out) == (1, {"not_finite": 1})
+
+
+@pytest.mark.heavy
+def test_the_manuals_reader_reads_the_stored_sample(monkeypatch):
+    [code] = re.findall(r'"read_tokens.py"\n(.*?)```', (ROOT / "docs/exports.md").read_text(), re.S)
+    monkeypatch.setattr(sys, "argv", ["-", STORED / "export-1/tokens.jsonl"])
+    exec(code, found := {})
+    assert found["experts"].shape == (len(found["ids"]) - 1, 2, 2)
+    assert set(found["experts"].flat) == {0, 1, 2, 3}
