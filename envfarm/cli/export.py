@@ -1,6 +1,6 @@
 """`envfarm export`."""
 
-import json
+import os
 import signal
 import sys
 from enum import StrEnum
@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from envfarm.cli.output import AsJson, reporting
 from envfarm.cli.text import counted, printable
 from envfarm.errors import InputError
 
 if TYPE_CHECKING:
     from envfarm.exports.report import Report
     from envfarm.runs.selection import Selection
-
-_JSON_FORMAT = 1
 
 
 class Format(StrEnum):
@@ -47,32 +46,36 @@ def export(
     reward: Annotated[list[str] | None, _filter("RANGE", "Such as 1, 0..0.5 or '<1'.")] = None,
     flag: Annotated[list[str] | None, _filter("LIST", "disagreement or protected.")] = None,
     text: Annotated[list[str] | None, _filter("TEXT", "In its id, turns, grades or diff.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Write a run's episodes for another tool: trajectories, chats, tokens or a table."""
+    from envfarm.exports.output import STDOUT
+
+    with reporting(as_json) as fields:
+        if not out:
+            raise InputError("-o: should name a file or a folder")
+        if as_json and out in STDOUT:
+            raise InputError("--json: its report needs stdout; name a file with -o")
+        selection = _selection(
+            task=task, step=step, phase=phase, status=status, reward=reward, flag=flag, text=text
+        )
+        report = _export(run, kind, out, selection)
+        fields |= {"path": os.path.abspath(out), **report.as_json()}
+        name, aside = ("stdout", sys.stderr) if out in STDOUT else (out, sys.stdout)
+        print(_render(report, name), file=aside)
+
+
+def _export(run: Path, kind: Format, out: str, selection: "Selection") -> "Report":
     from envfarm.cli.display import Display
     from envfarm.controller.progress import Progress
     from envfarm.exports.export import export
-    from envfarm.exports.output import STDOUT
 
-    if not out:
-        raise InputError("-o: should name a file or a folder")
-    selection = _selection(
-        task=task, step=step, phase=phase, status=status, reward=reward, flag=flag, text=text
-    )
     _end_in_order()
     try:
         with Display(progress := Progress()), progress.stage("exporting") as stage:
-            report = export(run, kind, out, selection, stage)
+            return export(run, kind, out, selection, stage)
     except BrokenPipeError:  # A reader such as `head` has had enough.
         raise typer.Exit(128 + signal.SIGPIPE) from None
-    fields = {"format": _JSON_FORMAT, "path": out, **report.as_json()}
-    print(
-        json.dumps(fields, indent=2)
-        if as_json
-        else _render(report, "stdout" if out == "-" else out),
-        file=sys.stderr if out in STDOUT else sys.stdout,
-    )
 
 
 def _selection(**typed: list[str] | None) -> "Selection":

@@ -21,7 +21,7 @@ STDOUT = ("-", "/dev/stdout")
 _RUN_FILES = (
     *(rows.RUN, rows.EPISODES, rows.METRICS, rows.TIMELINE, rows.LOCK),
     *(rows.TRANSCRIPTS, rows.SUBMISSIONS, rows.PROMPTS, rows.CHECKPOINTS, rows.WEIGHTS),
-    *(rows.REGRADES, rows.SCRATCH),
+    *(rows.REGRADES, rows.SCRATCH, "tensorboard"),
 )
 _SIGNATURE_BYTES = 256
 
