@@ -139,12 +139,15 @@ def test_the_command_reports_beside_its_output(tmp_path):
     result = envfarm("export", OLD, "--format", "chat", "-o", "a b", "--json", cwd=tmp_path)
     assert json.loads(result.stdout) == {
         "format": 1,
-        "path": "a b",
+        "error": None,
+        "path": str(tmp_path / "a b"),
         "episodes": 2,
         "filtered_out": 0,
         "left_out": {},
         "caveats": {"no_prompt": 2},
     }
+    result = envfarm("export", OLD, "--format", "chat", "-o", "-", "--json")
+    assert result.returncode == 2 and "needs stdout" in json.loads(result.stdout)["error"]
     for bad in (("--step", "x"), ("--task", "a", "--task", "b")):
         result = envfarm("export", OLD, "--format", "csv", "-o", "-", *bad)
         assert result.returncode == 2 and result.stderr.startswith(f"error: {bad[0]}: ")
