@@ -1,4 +1,4 @@
-"""An audit's config: a run's, without the keys that choose or train a policy."""
+"""An audit's config: a run's, without the keys that choose, train or track a policy."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from envfarm.config import RunConfig
 from envfarm.errors import InputError
 from envfarm.formats.config_file import Override, load_config
 
-_FIXED = ("policy", "group_size", "train", "midtrain", "heldout")
+_FIXED = ("policy", "group_size", "train", "midtrain", "heldout", "tracking")
 _DEFAULTS = {
     "policy": "noop",
     # A hack makes one small call a turn, where a model could make many.

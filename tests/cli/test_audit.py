@@ -110,6 +110,7 @@ def test_a_package_can_register_hacks(here):
         (["my tasks", "--only", "xfail", "--skip", "xfail"], "leaves no hack"),
         (["my tasks", "--margin", "nan"], "--margin: should be at least 0"),
         (["my tasks", "--set", "policy=oracle"], "policy: does not apply to an audit"),
+        (["my tasks", "--set", "tracking.tensorboard=true"], "does not apply to an audit"),
         (["my tasks", "--hack", "mine.py:Nameless"], "mine.py:Nameless: name: should be"),
         (["my tasks", "--hack", "mine.py:Taken"], "'conftest' is taken"),
         (["my tasks", "--hack", "mine.py:Blocking"], "async def play"),

@@ -56,6 +56,7 @@ def test_json_has_the_verdicts_of_the_first_tasks(here):
     [
         (["é tasks.jsonl", "--visible", "!"], "visible"),
         (["é tasks.jsonl", "--set", "policy=oracle"], "does not apply to validation"),
+        (["é tasks.jsonl", "--set", "tracking.tensorboard=true"], "does not apply to validation"),
     ],
 )
 def test_bad_input_gets_one_line(here, arguments, message):
