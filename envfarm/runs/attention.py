@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import NormalDist, fmean
 
 from envfarm.episode import Grade, Score
 from envfarm.runs.rows import EpisodeRow, Flag, Phase
@@ -13,10 +13,11 @@ _TESTS = ("pytest", "command", "cases", "harbor", "swe")
 _GUARDS = ("diff", "swe")
 _WIDEST_AGREEMENT = 0.5
 
-_WINDOW_STEPS = 4
+_WINDOW_STEPS, _WINDOW_EPISODES = 4, 16
 _LEAST_JUMP = 0.5
 # Four rollouts that fail and then four that pass just clear it.
 _LEAST_Z = 2.8
+_MOST_FALSE_ALARMS = 0.05
 
 
 def scores_of(grades: Sequence[Grade]) -> dict[str, float | None]:
@@ -81,15 +82,20 @@ def jumps(rows: Iterable[EpisodeRow]) -> list[Jump]:
         max(_changes(*key, steps), key=lambda jump: jump.z, default=None)
         for key, steps in tasks.items()
     )
-    return sorted((jump for jump in found if jump and jump.z >= _LEAST_Z), key=lambda j: -j.z)
+    return sorted((jump for jump in found if jump), key=lambda jump: -jump.z)
 
 
 def _changes(task: str, phase: Phase, rewards: dict[int, list[float]]) -> Iterator[Jump]:
     steps = sorted(rewards)
     totals, counts = [sum(rewards[s]) for s in steps], [len(rewards[s]) for s in steps]
+    width = max(_WINDOW_STEPS, math.ceil(_WINDOW_EPISODES / fmean(counts)))
+    # Each step is another chance for luck to pass as a jump, so a long history needs a clearer one.
+    least_z = max(_LEAST_Z, -NormalDist().inv_cdf(_MOST_FALSE_ALARMS / 2 / len(steps)))
     for split in range(1, len(steps)):
-        sides = slice(max(0, split - _WINDOW_STEPS), split), slice(split, split + _WINDOW_STEPS)
+        sides = slice(max(0, split - width), split), slice(split, split + width)
         earlier, later = (sum(counts[side]) for side in sides)
         before, after = sum(totals[sides[0]]) / earlier, sum(totals[sides[1]]) / later
         if abs(after - before) >= _LEAST_JUMP:
-            yield Jump(task, phase, steps[split], before, after, earlier, later)
+            jump = Jump(task, phase, steps[split], before, after, earlier, later)
+            if jump.z >= least_z:
+                yield jump

@@ -70,3 +70,18 @@ def test_luck_seldom_makes_a_jump():
         groups = ([float(random.random() < 0.5) for _ in range(8)] for _ in range(10))
         rows += history(*groups, task=str(task))
     assert len(jumps(rows)) <= 4
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_long_run_gives_luck_no_more_chances(size):
+    random, rows = Random(0), []
+    for task in range(25):
+        groups = ([float(random.random() < 0.5) for _ in range(size)] for _ in range(100))
+        rows += history(*groups, task=str(task))
+    # At one task in twenty, 97% of seeds give no more than this.
+    assert len(jumps(rows)) <= 3
+
+
+def test_single_rollouts_show_a_jump_over_more_steps():
+    [jump] = jumps(history(*[[0.0]] * 50, *[[1.0]] * 50))
+    assert (jump.step, jump.episodes_before, jump.episodes_after) == (51, 16, 16)
