@@ -11,7 +11,7 @@ from envfarm.config import RunConfig
 from envfarm.controller.progress import Progress, Stage
 from envfarm.controller.replay_calls import Difference, Step, compare, loss_of, steps_of
 from envfarm.controller.replay_models import RecordedModels
-from envfarm.controller.replay_record import find_row, find_task
+from envfarm.controller.replay_record import find_row, find_task, is_an_authors
 from envfarm.controller.replay_workspace import Drift, reconcile
 from envfarm.controller.resuming import task_digest
 from envfarm.episode import Stop
@@ -52,9 +52,8 @@ class Replay:
             check_image(self.task.image)
             self._toolbox = harness.toolbox(self.task)
         self._seconds = self.task.time_limit or config.limits.seconds
-        # As the run recorded it, so that no flag can give a model's calls the oracle's rights.
-        is_oracles = facts.config.get("policy") in ("oracle", "oracle:")
-        self.steps = [step for step in steps_of(self.episode, is_oracles) if step.turn < self.turn]
+        steps = steps_of(self.episode, is_an_authors(facts, self._row))
+        self.steps = [step for step in steps if step.turn < self.turn]
         self.differences: list[Difference] = []
         self.drift: Drift | None = None
         """None if the workspace was not compared with the submission."""

@@ -53,13 +53,13 @@ class Difference:
     is_in_times_only: bool
 
 
-def steps_of(episode: Episode, is_oracles: bool) -> Iterator[Step]:
-    """The calls that a tool carried out. Only the oracle's get more rights than a model has."""
+def steps_of(episode: Episode, is_an_authors: bool) -> Iterator[Step]:
+    """The calls that a tool carried out. Only an author's get more rights than a model has."""
     turns, last = episode.turns, _last_made(episode)
     for number, turn in enumerate(turns):
         may_be_cut = any(later.is_summary for later in turns[number + 1 : number + 2])
         calls = [Call(each.tool, each.args) for each in turn.tool_calls]
-        made = as_the_oracle_made(calls) if is_oracles else calls
+        made = as_the_oracle_made(calls) if is_an_authors else calls
         for call, recorded in zip(made, turn.tool_calls, strict=True):
             if _has_run(recorded, may_be_cut):
                 is_last = last is not None and recorded is last[1]

@@ -92,6 +92,15 @@ def _numbers(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall("[0-9]+", found[-1]))) if found else ()
 
 
+def is_an_authors(facts: Facts, row: EpisodeRow) -> bool:
+    """The oracle's or a hack's, by the record alone, so no flag gives a model's calls their rights.
+
+    An audit or a validation says `noop`, and starts its ids with a number where a run has a phase.
+    """
+    policy = facts.config.get("policy")
+    return policy in ("oracle", "oracle:") or (policy == "noop" and row.id[:1].isdigit())
+
+
 def find_task(config: RunConfig, row: EpisodeRow) -> Placed:
     """The sets of a mix may each have a task of that name, of which its tags chose one."""
     sources = list(dict.fromkeys(part.tasks for part in config.parts))

@@ -7,6 +7,7 @@ from subprocess import PIPE
 
 import pytest
 
+from envfarm import TaskSet
 from envfarm.errors import GuestError, InputError
 from envfarm.policy.oracle import OraclePolicy
 from leaks import is_alive, scratch_folders, vmms
@@ -43,6 +44,15 @@ async def test_only_the_oracle_is_root_again(farm, tmp_path):
     edit(run / "run.json", lambda facts: facts["config"].update(policy="openai:mimic"))
     look = "ls /solution; id -un"
     assert await seen(run, look, backend="auto", assignments=["policy=oracle"]) == "nobody\n"
+
+
+def test_a_validation_is_replayed_with_the_oracles_tools(sandboxes, tmp_path):
+    task = add_task(tools=["read_file"], solution={"solve.sh": "echo done >/tmp/note"})
+    TaskSet([task]).save(tasks := tmp_path / "tasks")
+    run = tmp_path / "run"
+    envfarm("task", "validate", tasks, "--repeats", 1, "--backend", "process", "--out", run)
+    result = envfarm("shell", run, "00000-oracle-1-000", "--", "cat /tmp/note")
+    assert result.stdout == "done\n" and "each output is as recorded" in result.stderr
 
 
 async def test_a_wrecked_vm_opens_just_before(farm, tmp_path):
