@@ -33,7 +33,10 @@ from envfarm.runs.weight_store import is_url, remove_store, weight_store
 from envfarm.task import Task
 
 _FILES = (rows.EPISODES, rows.METRICS, rows.TIMELINE)
-_FOLDERS = (rows.TRANSCRIPTS, rows.SUBMISSIONS, rows.CHECKPOINTS, rows.WEIGHTS, rows.SCRATCH)
+_FOLDERS = (
+    *(rows.TRANSCRIPTS, rows.SUBMISSIONS, rows.PROMPTS),
+    *(rows.CHECKPOINTS, rows.WEIGHTS, rows.SCRATCH),
+)
 
 Outcome = Literal["finished", "stopped", "interrupted", "failed"]
 Gauge = Callable[[], Mapping[str, object]]

@@ -12,7 +12,7 @@ from envfarm.policy.protocol import Call
 from envfarm.runs.reader import read_episode, read_transcript
 from envfarm.runs.rows import Phase
 from envfarm.runs.writer import RunWriter
-from support import add_task, run_episode
+from support import add_task, run_episode, write_files
 
 TOOLS = Harness().toolbox(add_task()).schemas
 
@@ -43,6 +43,13 @@ def test_what_is_long_is_stored_once_and_read_back_whole(tmp_path):
     assert len(list((tmp_path / "prompts").iterdir())) == 2
     assert all(path.stat().st_size < 1000 for path in (tmp_path / "transcripts").iterdir())
     assert [read_episode(tmp_path, str(n)).episode.contexts[0] for n in range(4)] == contexts
+
+
+@pytest.mark.parametrize("name", ["prompts", "prompts/system.md"])
+def test_a_folder_that_has_prompts_of_its_own_is_refused(tmp_path, name):
+    write_files(tmp_path, {name: "Mine."})
+    with pytest.raises(InputError, match="already holds prompts"):
+        store(tmp_path, Context(tools=TOOLS))
 
 
 def test_a_transcript_can_name_no_file_outside_the_prompts(tmp_path):
