@@ -79,12 +79,14 @@ def _export(run: Path, kind: Format, out: str, selection: "Selection") -> "Repor
 
 
 def _selection(**typed: list[str] | None) -> "Selection":
-    """A filter that is repeated is never dropped in silence."""
+    """A filter that is repeated or empty is never dropped in silence."""
     from envfarm.runs.selection import Selection
 
     for name, values in typed.items():
         if len(values or ()) > 1 and name not in ("phase", "status", "flag"):
             raise InputError(f"--{name}: can be given only once")
+        if "" in (values or ()):
+            raise InputError(f"--{name}: is empty; give it a value or leave it out")
     try:
         return Selection.parse(**{name: ",".join(values or ()) for name, values in typed.items()})
     except InputError as error:

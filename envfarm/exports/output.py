@@ -15,13 +15,14 @@ from envfarm.errors import InputError
 from envfarm.inputs import unreadable
 from envfarm.runs import rows
 from envfarm.runs.disk import flush
+from envfarm.runs.ledger import split_id
 
 STDOUT = ("-", "/dev/stdout")
 
 _RUN_FILES = (
     *(rows.RUN, rows.EPISODES, rows.METRICS, rows.TIMELINE, rows.LOCK),
     *(rows.TRANSCRIPTS, rows.SUBMISSIONS, rows.PROMPTS, rows.CHECKPOINTS, rows.WEIGHTS),
-    *(rows.REGRADES, rows.SCRATCH, "tensorboard"),
+    *(rows.REGRADES, rows.SCRATCH, "tensorboard", "wandb"),
 )
 _SIGNATURE_BYTES = 256
 
@@ -66,7 +67,7 @@ def new_file(out: str, run: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def new_folder(out: str, run: Path, signature: re.Pattern[bytes]) -> Iterator[Path]:
-    """It takes the place of an older export, whose files all begin with `signature`."""
+    """It replaces an older export, whose files are `ID.json` and begin with `signature`."""
     path = _destination(out, run)
     # A folder that exists may be a mount point or someone's working directory, so it stays.
     stays = os.path.exists(path)
@@ -112,8 +113,14 @@ def _check_replaceable(out: str, signature: re.Pattern[bytes]) -> None:
     if not os.path.isdir(out):
         raise InputError(f"{out}: is a file; name a folder, or a .json or .jsonl file")
     for entry in _visible(out):
-        if not (entry.is_file(follow_symlinks=False) and signature.match(_head(entry))):
-            raise InputError(f"{out}: holds {entry.name}, which no export wrote; choose another -o")
+        # An export under a name that its user chose is not part of a folder's.
+        is_named_so = entry.name.endswith(".json") and split_id(entry.name.removesuffix(".json"))
+        if not (
+            is_named_so and entry.is_file(follow_symlinks=False) and signature.match(_head(entry))
+        ):
+            raise InputError(
+                f"{out}: holds {entry.name}, which no export to a folder wrote; choose another -o"
+            )
 
 
 def _head(entry: os.DirEntry[str]) -> bytes:

@@ -17,7 +17,7 @@ FORMAT = 1
 
 def rollouts(source: Source) -> Iterator[dict[str, Any]]:
     # A resume can complete a group far from its first rows. Only such groups are held in memory.
-    scattered = defaultdict(list)
+    scattered: dict[str, list[EpisodeRow]] = defaultdict(list)
     for block in _blocks(source):
         if not _is_whole(source, block):
             scattered[block[0].group] += block

@@ -53,10 +53,19 @@ def test_a_folder_takes_the_place_of_an_older_export_and_of_nothing_else(tmp_pat
     assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize("name", ["all.jsonl", "best.json"])
+def test_a_folder_does_not_take_the_place_of_exports_that_were_named(tmp_path, name):
+    export_to(tmp_path / name, OLD, "atif", reward="1")
+    with pytest.raises(InputError, match=f"holds {name}"):
+        export_to(tmp_path, OLD, "atif")
+    assert os.listdir(tmp_path) == [name]
+
+
 def test_no_runs_own_files_are_written_over(tmp_path, run):
     (tmp_path / "link.jsonl").symlink_to(run / "episodes.jsonl")
     before = contents(tmp_path)
-    for out in ("run/run.json", "run/transcripts/new.json", "run/prompts", "link.jsonl", "run"):
+    own = ("run.json", "timeline.jsonl", "transcripts/a.json", "prompts", "tensorboard", "wandb/a")
+    for out in (*(f"run/{name}" for name in own), "link.jsonl", "run"):
         for exported in (run, OLD):
             with pytest.raises(InputError, match="choose another -o"):
                 export_to(tmp_path / out, exported, "atif")
@@ -148,7 +157,7 @@ def test_the_command_reports_beside_its_output(tmp_path):
     }
     result = envfarm("export", OLD, "--format", "chat", "-o", "-", "--json")
     assert result.returncode == 2 and "needs stdout" in json.loads(result.stdout)["error"]
-    for bad in (("--step", "x"), ("--task", "a", "--task", "b")):
+    for bad in (("--step", "x"), ("--task", "a", "--task", "b"), ("--reward", "")):
         result = envfarm("export", OLD, "--format", "csv", "-o", "-", *bad)
         assert result.returncode == 2 and result.stderr.startswith(f"error: {bad[0]}: ")
 
