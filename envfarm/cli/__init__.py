@@ -17,6 +17,7 @@ from envfarm.cli import (
     schema,
     shell,
     task,
+    view,
     weights,
 )
 from envfarm.cli.text import printable
@@ -24,6 +25,7 @@ from envfarm.errors import EnvfarmError, InputError
 
 _app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 _app.command()(run.run)
+_app.command()(view.view)
 _app.command()(regrade.regrade)
 _app.command()(export.export)
 _app.add_typer(task.app, name="task")

@@ -1,0 +1,68 @@
+// What the model was shown, and what it did.
+import { call } from "./calls.js";
+import { h } from "./dom.js";
+import { counted } from "./format.js";
+import { current, link } from "./route.js";
+import { block, folded, unfold } from "./widgets.js";
+
+function aside(kind, label, text) {
+  return text ? h(`div.aside.${kind}`, h("span.label", label), block(text, "prose")) : null;
+}
+
+function messages(opening) {
+  return opening.map(({ role, content }) =>
+    aside("shown", String(role), typeof content === "string" ? content : JSON.stringify(content)));
+}
+
+export function prompt({ instruction, contexts: [first] }) {
+  const tool = (schema) => folded(h("span.mono", String(schema.function?.name)), false, block(JSON.stringify(schema.function ?? schema, null, 2)));
+  const isJustTheInstruction = first?.opening.length === 1 && first.opening[0].content === instruction;
+  return h("div.prompt", block(instruction, "prose"),
+    first?.system && folded("System prompt", false, block(first.system, "prose")),
+    first?.tools.length > 0 && folded(counted(first.tools.length, "tool"), false, first.tools.map(tool)),
+    first?.opening.length > 0 && !isJustTheInstruction && folded("Opening messages", false, messages(first.opening)));
+}
+
+export function shellCommand(command, shortcut) {
+  const onclick = async ({ currentTarget: button }) => {
+    getSelection().selectAllChildren(button.previousSibling);
+    // There is no clipboard over plain HTTP from another host.
+    const isCopied = await navigator.clipboard?.writeText(command).then(() => true, () => false);
+    button.textContent = isCopied ? "Copied" : "Selected";
+  };
+  return h("div.shell", h("code", command), h("button.button", { onclick, "aria-keyshortcuts": shortcut }, "Copy"));
+}
+
+function boundary(context) {
+  return h("div.boundary", h("p", "The context starts again from the summary"),
+    context && folded("How the new context opened", false, messages(context.opening)));
+}
+
+/** `isPage` makes each turn a stop for the keys, with its command. */
+export function turns(episode, { isPage, most }) {
+  const hints = episode.grades.flatMap((grade) => (grade.score?.hints ?? []).map((hint) => ({ ...hint, grade })));
+  const turn = (each, at) => {
+    const request = each.is_summary && episode.contexts.findLast((context) => context.first_turn <= at)?.summary_request;
+    const href = link("episode", { text: current().query.text, turn: at }, episode.row.id);
+    return [
+      h(each.is_summary ? "article.turn.summary" : "article.turn", isPage ? { id: `turn-${at}`, tabindex: -1, "data-stop": href } : {},
+        h("a.turn-number", { href, "aria-label": `Turn ${at}`, title: `Turn ${at}: ${counted(each.sampled_tokens, "token")}` }, at),
+        h("div.turn-body",
+          isPage && shellCommand(`${episode.shell} --turn ${at}`),
+          hints.filter((hint) => hint.turn === at).map((hint) => aside("hint", `Hint from ${hint.grade.grader}`, hint.text)),
+          request && folded("The request for a summary", false, block(request, "prose")),
+          aside("reasoning", "Reasoning", each.reasoning),
+          each.is_summary ? aside("summary", "Summary", each.text || " ") : each.text && block(each.text, "prose"),
+          each.tool_calls.map(call),
+          aside("shown", "The model was told", each.feedback),
+          !(each.text || each.reasoning || each.tool_calls.length || each.is_summary) && h("span.muted", "An empty reply"))),
+      each.is_summary && boundary(episode.contexts.find((context) => context.first_turn === at + 1)),
+    ];
+  };
+  const from = (start) => {
+    const left = episode.turns.length - start - most;
+    return h("div.turns", episode.turns.slice(start, start + most).map((each, at) => turn(each, start + at)),
+      left > 0 && unfold(`Show more of ${counted(left, "turn")}`, () => from(start + most)));
+  };
+  return episode.turns.length ? from(0) : h("p.empty", "It took no turn.");
+}
