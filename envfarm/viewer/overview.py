@@ -52,7 +52,7 @@ def overview(run: Run) -> Json:
     causes = list(by_cause(rows).items())
     return quick | {
         "summary": _summary(run) | {"errors": None},
-        "lengths": _lengths(rows),
+        "lengths": _lengths(rows, {row.step for row in run.steps.rows}),
         "rewards": _histogram(rows),
         "hardest": _hardest(rows),
         "causes": [_cause(*cause) for cause in causes[:_MOST_CAUSES]],
@@ -119,13 +119,14 @@ def _is_amount(value: object) -> bool:
     return isinstance(value, int | float) and 0 <= value < math.inf
 
 
-def _lengths(rows: Sequence[Row]) -> Json:
+def _lengths(rows: Sequence[Row], taken: set[int]) -> Json:
+    """Not of the steps under way, of which only the short episodes have ended."""
     steps: dict[int, list[Row]] = defaultdict(list)
     train = Phase.TRAIN
     for row in rows:
         if row.phase is train and row.step is not None and row.reward is not None:
             steps[row.step].append(row)
-    order = sorted(steps)
+    order = sorted(steps.keys() & taken)
     return {
         "step": order,
         "tokens": [fmean([row.sampled_tokens for row in steps[step]]) for step in order],

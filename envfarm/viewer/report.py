@@ -24,7 +24,8 @@ MOST_ROWS = 20_000
 MOST_TRANSCRIPT_BYTES = 24 << 20
 
 _MOST_CHARS = 20_000
-_GROUPS_A_CAUSE = 3
+_FIRST_FLAGGED = 200
+_ROWS_A_CAUSE = 3
 # So many transcripts in a row that do not fit mean that the room is as good as gone.
 _MOST_MISFITS = 20
 
@@ -73,8 +74,11 @@ def _part(run: Run, sharers: int) -> dict[str, Any]:
 
 
 def _transcripts(run: Run, rows: list[Row], room: int) -> tuple[dict[str, Any], int]:
-    kept, misfits = {}, 0
-    for row in rows:
+    kept: dict[str, Any] = {}
+    misfits = 0
+    # In large groups, the rollouts beside the flagged ones could take all the room.
+    first = [row for row in rows if row.flags][:_FIRST_FLAGGED]
+    for row in {row.id: row for row in first + rows}.values():
         shown = transcript(run, row, _MOST_CHARS)
         if (size := len(to_json(shown))) <= room:
             kept[row.id], room, misfits = shown, room - size, 0
@@ -86,7 +90,7 @@ def _transcripts(run: Run, rows: list[Row], room: int) -> tuple[dict[str, Any], 
 def _by_interest(run: Run) -> Iterator[list[Row]]:
     """Whole groups: each kind of sign in turn, the newest first, then a fair sample of the rest."""
     groups = run.groups()
-    errors = [rows[-_GROUPS_A_CAUSE:] for rows in by_cause(run.episodes.rows).values()]
+    errors = [rows[-_ROWS_A_CAUSE:] for rows in by_cause(run.episodes.rows).values()]
     signs = [rows[::-1] for rows in run.derived(flagged).values()]
     signs += [_around_jumps(run), list(chain.from_iterable(errors))]
     names = [list(dict.fromkeys(row.group for row in rows)) for rows in signs]

@@ -36,7 +36,8 @@ async def serve(runs: list[Run], host: str, port: int, announce: Callable[[str],
         await runner.setup()
         try:
             await web.SockSite(runner, listener).start()
-            announce(str(URL.build(scheme="http", host=host, port=listener.getsockname()[1]) / ""))
+            port = listener.getsockname()[1]
+            announce(str(URL.build(scheme="http", host=host, port=port, path="/")))
             await _follow(runs)
         finally:
             await runner.cleanup()

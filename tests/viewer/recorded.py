@@ -132,7 +132,7 @@ def _cheated():
 
 def hostile(path):
     """Each field that a model, a guest or a task controls holds its own name, then `HOSTILE`."""
-    text = {name: f"{name}:{HOSTILE}" for name in EPISODE_FIELDS + OTHER_FIELDS}
+    text = {name: f"{name}:{HOSTILE}" for name in [*EPISODE_FIELDS, *OTHER_FIELDS, "instruction"]}
     calls = [
         ToolCall(tool=text["tool"], args={text["key"]: text["value"]}, output=text["output"]),
         ToolCall(tool="shell", args={"command": text["command"]}, output="\udc80" + "x" * 10**6),
@@ -171,7 +171,7 @@ def hostile(path):
 
 
 EPISODE_FIELDS = [
-    *("task", "instruction", "system", "schema", "opening", "request", "text", "thought", "told"),
+    *("task", "system", "schema", "opening", "request", "text", "thought", "told"),
     *("summary", "tool", "key", "value", "output", "command", "path", "file", "old", "new"),
     *("grader", "reason", "check", "why", "hint", "forfeit"),
 ]

@@ -23,7 +23,7 @@ function jumps(all, total) {
   const start = pageStart(JUMPS, all.length);
   const row = (jump) => {
     const side = (value, episodes, step) =>
-      h("td", reward(value), " ", h("a", { href: taskLink(jump.task, { phase: jump.phase, step }) }, counted(episodes, "episode")));
+      h("td", h("a", { href: taskLink(jump.task, { phase: jump.phase, step }) }, reward(value)), h("span.muted", ` over ${counted(episodes, "episode")}`));
     return h("tr", { "data-key": `${jump.phase} ${jump.task}` },
       h("td.name", h("a", { href: taskLink(jump.task, { phase: jump.phase }), "data-stop": true }, jump.task)),
       h("td.muted", stepName(jump)),

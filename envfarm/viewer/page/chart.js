@@ -4,6 +4,7 @@ import { brief } from "./format.js";
 import { go } from "./route.js";
 
 const MOST_DOTS = 40;
+const MOST_UNSMOOTHED = 120;
 const CLOCK_STEPS = [1, 5, 15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400];
 
 // By title, the point under the pointer or the arrow keys. It outlives an update.
@@ -46,6 +47,17 @@ function stacked(series) {
   });
 }
 
+/** The mean of the points within a fiftieth of the curve on either side. */
+function smoothed(values) {
+  const reach = Math.ceil(values.length / 50);
+  const totals = [0];
+  for (const value of values) totals.push(totals.at(-1) + value);
+  return values.map((_, at) => {
+    const [from, to] = [Math.max(0, at - reach), Math.min(values.length, at + reach + 1)];
+    return (totals[to] - totals[from]) / (to - from);
+  });
+}
+
 function paths({ values, drawn = values, low, high, tone = 1 }, point, isStacked) {
   const known = drawn.flatMap((value, at) => (Number.isFinite(value) ? [at] : []));
   const isKnown = (at) => Number.isFinite(drawn[at]);
@@ -54,10 +66,12 @@ function paths({ values, drawn = values, low, high, tone = 1 }, point, isStacked
   const dots = known.filter(isDot).map((at) => `M${point(at, drawn[at])}h0`);
   const edge = low && [...known.map((at) => point(at, high[at])), ...known.map((at) => point(at, low[at])).reverse()];
   const whiskers = low && !isStacked && known.map((at) => `M${point(at, low[at])}L${point(at, high[at])}`);
+  const trend = !low && known.length > MOST_UNSMOOTHED && smoothed(known.map((at) => drawn[at]));
   return [
     edge?.length > 0 && h(`path.${isStacked ? "area" : "band"}.tone-${tone}`, { d: `M${edge.join("L")}Z` }),
     whiskers && h(`path.whisker.tone-${tone}`, { d: whiskers.join("") }),
-    !isStacked && h(`path.line.tone-${tone}`, { d: line.join("") }),
+    !isStacked && h(`path.${trend ? "faint" : "line"}.tone-${tone}`, { d: line.join("") }),
+    trend && h(`path.line.tone-${tone}`, { d: `M${trend.map((value, at) => point(known[at], value)).join("L")}` }),
     h(`path.dots.tone-${tone}`, { d: dots.join("") }),
   ];
 }

@@ -41,7 +41,7 @@ function tiles(data, state) {
     ],
     tile("Episodes", count(state.episodes), `${count(truncated)} truncated`, link("episodes")),
     tile("Errors", count(error), `${percent(error / (state.episodes || 1))} of episodes`, link("episodes", { status: "error" })),
-    tile("Worth a look", count(signs + data.jump_count), `${counted(signs, "flag")}, ${counted(data.jump_count, "jump")}`, link("attention")),
+    tile("Worth a look", count(signs + data.jump_count), `${counted(data.jump_count, "jump")}, ${data.has_flags ? counted(signs, "flag") : "flags not recorded"}`, link("attention")),
     elapsed(data));
 }
 
