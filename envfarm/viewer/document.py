@@ -31,12 +31,12 @@ def document(report: str | None = None) -> Document:
     return Document(_read("index.html").format(**parts), policy)
 
 
-def to_json(value: object, indent: int | None = None) -> str:
+def to_json(value: object) -> str:
     """Strict JSON, in ASCII, that cannot end a script element. NaN becomes the string "NaN"."""
     try:
-        text = json.dumps(value, allow_nan=False, indent=indent)
+        text = json.dumps(value, allow_nan=False)
     except ValueError:
-        text = json.dumps(json.loads(json.dumps(value), parse_constant=str), indent=indent)
+        text = json.dumps(json.loads(json.dumps(value), parse_constant=str))
     return text.replace("<", "\\u003c")
 
 

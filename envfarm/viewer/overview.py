@@ -67,13 +67,13 @@ def overview(run: Run) -> Json:
     }
 
 
-def as_json(run: Run, other: Run | None) -> Json:
+def as_json(run: Run, other: Run | None = None) -> Json:
     """What `--json` prints. A public format."""
     found = {flag: [row.id for row in rows] for flag, rows in flagged(run).items()}
     return {
-        "run": str(run.path),
+        "run": str(run.path.absolute()),
         "status": run.status,
-        "summary": _summary(run),
+        **_summary(run),
         "worth_a_look": {**found, "jumps": [asdict(jump) for jump in jumped(run)]},
         "comparison": other and comparison(run, other),
         "unreadable_rows": state(run)["unreadable"],
@@ -83,7 +83,7 @@ def as_json(run: Run, other: Run | None) -> Json:
 def comparison(run: Run, other: Run) -> Json:
     found = compare(run.episodes.rows, other.episodes.rows)
     return {
-        "other": str(other.path),
+        "other": str(other.path.absolute()),
         "basis": found.basis._asdict(),
         "other_basis": found.other_basis._asdict(),
         "difference": found.difference and asdict(found.difference),

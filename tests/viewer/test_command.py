@@ -19,7 +19,7 @@ def test_json_and_a_report_leave_the_run_as_it_was(training, tmp_path):
     before, page = files(training), tmp_path / "new folder/r.html"
     result = envfarm("view", training, "--compare", other, "--json", "--html", page)
     printed = json.loads(result.stdout)
-    assert printed["summary"]["episodes"] == {"finished": 43, "truncated": 0, "error": 3}
+    assert printed["episodes"] == {"finished": 43, "truncated": 0, "error": 3}
     signs = printed["worth_a_look"]
     assert (signs["disagreement"], signs["protected"]) == (["odd-5-0"], ["odd-5-1"])
     assert [(jump["task"], jump["step"]) for jump in signs["jumps"]] == [("leap", 3)]
@@ -35,7 +35,7 @@ def test_bad_input_gets_one_line(training, tmp_path):
             "not a run directory": [tmp_path],
             "is a folder": [run, "--html", tmp_path],
             "must end in .html": [run, "--html", run / "episodes.jsonl"],
-            "are for serving": [run, "--json", "--port", 0],
+            "are for serving": [run, "--html", tmp_path / "r.html", "--port", 0],
             "already in use": [run, "--port", taken.getsockname()[1]],
         }
         for cause, arguments in cases.items():

@@ -53,13 +53,16 @@ def test_bad_and_overlong_rows_are_counted_and_passed(tmp_path, monkeypatch):
 
 def test_a_run_is_live_while_its_writer_holds_the_lock(tmp_path):
     writer = recorded.start(tmp_path)
+    for path in tmp_path.iterdir():
+        os.utime(path, (0, 0))
     run = Run(tmp_path)
     version = run.version
     run.refresh()
     assert (run.status, run.version) == ("running", version)
     del writer
     (tmp_path / ".lock").touch()
-    for path in tmp_path.iterdir():
-        os.utime(path, (0, 0))
+    run.refresh()
+    assert run.status == "running", "a fresh lock may be held on another host"
+    os.utime(tmp_path / ".lock", (0, 0))
     run.refresh()
     assert (run.status, run.version) == ("killed", version + 1)

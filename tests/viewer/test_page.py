@@ -2,6 +2,7 @@
 
 import pytest
 
+from envfarm.episode import Turn
 from envfarm.runs.selection import Selection, select
 from support import ROOT
 from viewer import recorded
@@ -202,3 +203,18 @@ async def test_an_empty_a_killed_and_a_pruned_run(page, show, tmp_path):
         text = await visit(page, "episode/eval-00000-000")
         assert "[keep] removed its transcript" in text
         assert "pytest" in text
+
+
+async def test_a_long_episode_opens_at_the_turn_that_is_wanted(page, tmp_path):
+    writer = recorded.start(tmp_path)
+    turns = [Turn(text=f"<{number}>") for number in range(350)]
+    recorded.add(writer, "g", [recorded.episode("long", turns=turns)])
+    async with opened(page, [tmp_path]):
+        assert "<250>" not in await visit(page, "episode/long")
+        await visit(page, "episode/long?turn=250")
+        assert "<250>" in await page.inner_text(".turn.current")
+        await page.click(".unfold")
+        numbers = await page.locator(".turn-number").all_inner_texts()
+        assert numbers == [str(number) for number in range(100, 300)]
+        await visit(page, "episode/long?text=<349>")
+        assert await page.inner_text("mark") == "<349>"

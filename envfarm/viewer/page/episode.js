@@ -7,9 +7,10 @@ import { advantage, ranked } from "./group.js";
 import { link, taskLink } from "./route.js";
 import { outcome, stepName, trail } from "./rows.js";
 import { prompt, shellCommand, turns } from "./turns.js";
-import { card, empty, flags, verdict } from "./widgets.js";
+import { card, empty, flags, holdsSought, verdict } from "./widgets.js";
 
-const FIRST_TURNS = 500;
+const TURNS = 100;
+const SIBLINGS = 12;
 
 function siblings(rows, own, text) {
   const place = rows.findIndex((row) => row.id === own.id);
@@ -20,9 +21,11 @@ function siblings(rows, own, text) {
       "aria-current": at === place && "true",
       "aria-keyshortcuts": { [place - 1]: "[", [place + 1]: "]" }[at],
     }, row.reward === null ? "error" : [verdict(row.reward), " ", fixed(row.reward)]);
+  const start = Math.max(0, Math.min(place - SIBLINGS / 2, rows.length - SIBLINGS));
+  const more = (amount) => amount > 0 && h("span.muted", `+${amount}`);
   return rows.length > 1 && [
     h("a.button", { href: link("group", { text }, own.group), "aria-keyshortcuts": "g" }, "Side by side"),
-    rows.map(sibling),
+    more(start), rows.map(sibling).slice(start, start + SIBLINGS), more(rows.length - start - SIBLINGS),
   ];
 }
 
@@ -52,13 +55,13 @@ export async function episode({ ask, state, id, query }) {
   if (!found) return empty(`There is no episode ${id} in this ${state.is_report ? "report" : "run"}.`);
   const { row, missing } = found;
   const rows = ranked(await ask("group", { id: row.group }), state.notes.config);
-  const most = Math.max(FIRST_TURNS, Number(query.turn) + 1 || 0);
+  const wanted = Number(query.turn ?? found.turns?.findIndex((turn) => holdsSought(JSON.stringify(turn))));
   return h("div.episode", { "data-settled": true }, title(row, rows),
     h("nav.siblings", { "aria-label": "Other episodes" }, siblings(rows, row, query.text), neighbours(id)),
     h("div.columns",
       h("div.stack", missing ? card("Transcript", null, empty(missing)) : [
         card("Prompt", null, prompt(found)),
-        card("Transcript", `${counted(row.turns, "turn")}; pick a number for a shell before that turn`, turns(found, { isPage: true, most })),
+        card("Transcript", `${counted(row.turns, "turn")}; pick a number for a shell before that turn`, turns(found, { isPage: true, most: TURNS, wanted })),
       ]),
       h("div.stack", card("Grades", null, grades(found)), !missing && [
         card("Diff", null, diff(found.diff)),

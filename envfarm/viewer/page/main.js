@@ -53,7 +53,8 @@ async function drawOnce() {
   const view = JSON.stringify([now.view, now.id, now.query.run]);
   const content = `${changed({ turn: null })} ${now.state.rewrites}`;
   // A transcript never changes, and drawing it again would close what the reader has opened.
-  const isSettled = content === drawn.content && main.querySelector("[data-settled]");
+  const hasTurn = !now.query.turn || document.getElementById(`turn-${now.query.turn}`);
+  const isSettled = content === drawn.content && hasTurn && main.querySelector("[data-settled]");
   if (!["episodes", "episode", "group"].includes(now.view)) endSearch();
   const make = VIEWS.get(now.view) ?? (async () => empty("There is no such view."));
   const element = isSettled ? null : await make(now).catch((error) => failure(error, hash));

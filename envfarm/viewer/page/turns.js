@@ -38,8 +38,8 @@ function boundary(context) {
     context && folded("How the new context opened", false, messages(context.opening)));
 }
 
-/** `isPage` makes each turn a stop for the keys, with its command. */
-export function turns(episode, { isPage, most }) {
+/** `isPage` makes each turn a stop for the keys, with its command. A long episode opens at `wanted`. */
+export function turns(episode, { isPage, most, wanted }) {
   const hints = episode.grades.flatMap((grade) => (grade.score?.hints ?? []).map((hint) => ({ ...hint, grade })));
   const turn = (each, at) => {
     const request = each.is_summary && episode.contexts.findLast((context) => context.first_turn <= at)?.summary_request;
@@ -59,10 +59,14 @@ export function turns(episode, { isPage, most }) {
       each.is_summary && boundary(episode.contexts.find((context) => context.first_turn === at + 1)),
     ];
   };
-  const from = (start) => {
-    const left = episode.turns.length - start - most;
-    return h("div.turns", episode.turns.slice(start, start + most).map((each, at) => turn(each, start + at)),
-      left > 0 && unfold(`Show more of ${counted(left, "turn")}`, () => from(start + most)));
+  const { length } = episode.turns;
+  const from = (start, { hasEarlier, hasLater }) => {
+    const left = length - start - most;
+    return h("div.turns",
+      hasEarlier && start > 0 && unfold(`Show more of ${counted(start, "earlier turn")}`, () => from(start - most, { hasEarlier })),
+      episode.turns.slice(start, start + most).map((each, at) => turn(each, start + at)),
+      hasLater && left > 0 && unfold(`Show more of ${counted(left, "later turn")}`, () => from(start + most, { hasLater })));
   };
-  return episode.turns.length ? from(0) : h("p.empty", "It took no turn.");
+  const first = wanted > 0 && wanted < length ? most * Math.floor(wanted / most) : 0;
+  return length ? from(first, { hasEarlier: true, hasLater: true }) : h("p.empty", "It took no turn.");
 }
