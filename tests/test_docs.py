@@ -40,7 +40,7 @@ def test_the_examples_work(page, tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / path if path else page).read_text()
+        text = (page.parent / path if path else page).read_text(errors="replace")
         anchors = [
             re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
             for title in re.findall("^#+ (.*)", text, re.MULTILINE)
