@@ -6,6 +6,16 @@ import pytest
 
 from envfarm.episode import Check, Grade, Score
 from envfarm.runs.attention import flags_of, jumps, scores_of
+from judge.mock_server import (
+    attempt,
+    completion,
+    judge_models,
+    prompt_of,
+    rubric,
+    schema_of,
+    serving,
+    verdicts,
+)
 from runs.rows import row
 
 
@@ -34,6 +44,27 @@ def history(*groups, **fields):
 )
 def test_tests_and_judges_disagree_when_over_a_half_apart(scores, disagrees):
     assert flags_of([grade(*each) for each in scores.items()]) == ["disagreement"] * disagrees
+
+
+@pytest.mark.parametrize(("holds", "disagrees"), [((True, False), False), ((False, False), True)])
+async def test_a_place_in_a_ranking_is_no_disagreement(monkeypatch, holds, disagrees):
+    def answer(request):
+        if "better" not in schema_of(request)["properties"]:
+            return completion(verdicts(*holds))
+        is_first = prompt_of(request).index("finest") < prompt_of(request).index("poorest")
+        return completion({"reason": "finer", "better": "first" if is_first else "second"})
+
+    async with serving() as server:
+        server.answer = answer
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        async with judge_models() as models:
+            group = [attempt(models, {"a": text}, id=text) for text in ("finest", "poorest")]
+            scores = await rubric(1, 1, rank=True).grade_group(group)
+    assert scores[0].value - scores[1].value == 0.5
+    for score in scores:
+        judge = grade("rubric", 0).model_copy(update={"score": score})
+        assert flags_of([grade("pytest", 1), judge]) == ["disagreement"] * disagrees
 
 
 def test_only_a_grader_that_guards_paths_says_that_they_were_touched():
