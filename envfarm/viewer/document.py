@@ -9,6 +9,7 @@ from importlib import resources
 
 _IMPORT = re.compile(r'^import (\{[^}]*\}) from "\./(\w+)\.js";$', re.MULTILINE)
 _EXPORT = re.compile(r"^export ((?:async )?(?:function|const|class) (\w+))", re.MULTILINE)
+_SEPARATORS = (",\n", ": ")
 _STYLES = ("theme", "layout", "charts", "transcript")
 
 
@@ -32,11 +33,14 @@ def document(report: str | None = None) -> Document:
 
 
 def to_json(value: object) -> str:
-    """Strict JSON, in ASCII, that cannot end a script element. NaN becomes the string "NaN"."""
+    """Strict JSON, in ASCII, that cannot end a script element. NaN becomes the string "NaN".
+
+    Each value has a line, for whoever greps a report.
+    """
     try:
-        text = json.dumps(value, allow_nan=False)
+        text = json.dumps(value, allow_nan=False, separators=_SEPARATORS)
     except ValueError:
-        text = json.dumps(json.loads(json.dumps(value), parse_constant=str))
+        text = json.dumps(json.loads(json.dumps(value), parse_constant=str), separators=_SEPARATORS)
     return text.replace("<", "\\u003c")
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from envfarm.errors import InputError
 from envfarm.inputs import unreadable
 from envfarm.runs.disk import draft_of
+from envfarm.runs.rows import RUN
 from envfarm.viewer.causes import by_cause
 from envfarm.viewer.curves import curves
 from envfarm.viewer.document import document, to_json
@@ -35,12 +36,15 @@ def write_report(runs: list[Run], path: Path) -> list[str]:
     if os.path.exists(path) and not os.path.isfile(path):
         raise InputError(f"--html: {path}: is a folder or a device, and not a file")
     target = Path(os.path.realpath(path))
-    if target.suffix.lower() != ".html" and any(target.is_relative_to(run.root) for run in runs):
-        raise InputError(f"--html: {path}: is inside the run, so its name must end in .html")
+    is_in_a_run = any(os.path.exists(folder / RUN) for folder in target.parents)
+    if is_in_a_run and target.suffix.lower() != ".html":
+        raise InputError(f"--html: {path}: is inside a run, so its name must end in .html")
     parts = [_part(run, len(runs)) for run in runs]
     report = {"runs": parts, "comparison": comparison(*runs) if len(runs) == 2 else None}
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
+        # If a file is in the way, the write says so more plainly.
+        with suppress(FileExistsError):
+            target.parent.mkdir(parents=True)
         draft_of(target).write_text(document(to_json(report)).html, "utf-8")
         draft_of(target).replace(target)
     except OSError as error:

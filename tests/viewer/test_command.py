@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import socket
 
@@ -25,7 +26,10 @@ def test_json_and_a_report_leave_the_run_as_it_was(training, tmp_path):
     assert [(jump["task"], jump["step"]) for jump in signs["jumps"]] == [("leap", 3)]
     assert printed["comparison"]["difference"]["value"] == 1
     assert printed["comparison"]["only_there"] == ["z"]
-    assert (page.exists(), files(training)) == (True, before)
+    assert files(training) == before
+    text = re.search(r'id="report">([^<]*)', page.read_text())[1]
+    assert len(dict(json.loads(text)["runs"][0]["transcripts"])) == 46
+    assert '"reasoning": "The test may be easier to satisfy than to fix.",' in text.splitlines()
 
 
 def test_bad_input_gets_one_line(training, tmp_path):
@@ -34,7 +38,8 @@ def test_bad_input_gets_one_line(training, tmp_path):
         cases = {
             "not a run directory": [tmp_path],
             "is a folder": [run, "--html", tmp_path],
-            "must end in .html": [run, "--html", run / "episodes.jsonl"],
+            "must end in .html": [training, "--html", run / "episodes.jsonl"],
+            "not a directory": [run, "--html", run / "run.json/r.html"],
             "are for serving": [run, "--html", tmp_path / "r.html", "--port", 0],
             "already in use": [run, "--port", taken.getsockname()[1]],
         }
