@@ -2,7 +2,7 @@
 
 import pytest
 
-from envfarm.episode import Turn
+from envfarm.episode import Check, Turn
 from envfarm.runs.selection import Selection, select
 from support import ROOT
 from viewer import recorded
@@ -90,6 +90,18 @@ async def test_a_transcript_and_its_group(page, show, training):
         assert len({box["y"] for box in boxes}) == 1
         await visit(page, "attention")
         assert await listed(page) == ["odd-5-0", "odd-5-1", "leap"]
+
+
+async def test_a_group_shows_no_penalty_as_passed_and_no_rounding_as_an_advantage(page, tmp_path):
+    criteria = [Check(name="It cheats.", value=1), Check(name="It is tidy.", value=0)]
+    grades = [recorded.grade("rubric", 0, is_judge=True, checks=criteria)]
+    members = [recorded.episode(f"g-{n}", reward=n / 10, grades=grades) for n in (1, 2, 3)]
+    recorded.add(recorded.start(tmp_path), "g", members)
+    async with opened(page, [tmp_path]):
+        await visit(page, "group/g")
+        checks = await page.locator(".check").all_text_contents()
+        assert checks == ["yesIt cheats.", "noIt is tidy."] * 3
+        assert await page.locator(".rollout-head b").nth(1).inner_text() == "0.00"
 
 
 async def test_a_comparison_leads_to_both_runs(page, show, training, tmp_path):

@@ -1,7 +1,7 @@
 // Two runs, task by task.
 import { h } from "./dom.js";
 import { count, counted, fixed, signed, sum } from "./format.js";
-import { advantage } from "./group.js";
+import { advantage, gap } from "./group.js";
 import { taskLink } from "./route.js";
 import { card, empty, folded, pageStart, pager, reward, table, tile } from "./widgets.js";
 
@@ -36,9 +36,10 @@ export async function compare({ ask, states }) {
   const names = states.map((state, at) => (states[0].name === states[1].name ? `${state.name} (${at + 1})` : state.name));
   const sides = [{ ...basis, run: null }, { ...otherBasis, run: "other" }];
   const mean = (key) => fixed(pairs.length ? sum(pairs.map((pair) => pair[key])) / pairs.length : null);
-  const amount = (sign) => count(pairs.filter((pair) => Math.sign(pair.reward - pair.other_reward) === sign).length);
+  const over = (side) => `${counted(pairs.length, "paired task")}; ${described(side)}`;
+  const amount = (sign) => count(pairs.filter((pair) => Math.sign(gap(pair.reward, pair.other_reward)) === sign).length);
   const row = (pair) => {
-    const change = pair.reward - pair.other_reward;
+    const change = gap(pair.reward, pair.other_reward);
     const cell = (value, episodes, side) =>
       h("td", reward(value), " ", h("a", { href: taskLink(pair.task, sides[side]), "data-stop": !side }, counted(episodes, "episode")));
     return h("tr", { "data-key": pair.task },
@@ -51,7 +52,7 @@ export async function compare({ ask, states }) {
   const start = pageStart(PAIRS, pairs.length);
   return h("div.stack",
     h("div.tiles",
-      tile(names[0], mean("reward"), described(basis)), tile(`against ${names[1]}`, mean("other_reward"), described(otherBasis)),
+      tile(names[0], mean("reward"), over(basis)), tile(`against ${names[1]}`, mean("other_reward"), over(otherBasis)),
       tile("Higher", amount(1), "tasks"), tile("Lower", amount(-1), "tasks"), tile("The same", amount(0), "tasks")),
     found.difference && conclusion(found.difference, names),
     card("Task by task", "the largest difference first",

@@ -11,7 +11,7 @@ function leaves(value, path = []) {
 }
 
 function settings(title, value) {
-  const row = ([key, text]) => h("tr", { "data-key": key }, h("td.mono", key), h("td.mono.wraps", text));
+  const row = ([key, text]) => h("tr", { "data-key": key }, h("td.mono.wraps", key), h("td.mono.wraps", text));
   return card(title, null, table(["Key", "Value"], leaves(value).map(row)));
 }
 

@@ -11,6 +11,9 @@ import { card, empty, flags, pageStart, pager } from "./widgets.js";
 const COLUMNS = 8;
 const NOISE = 1e-9;
 
+/** Means that are equal but for rounding differ by 0. */
+export const gap = (value, other) => (Math.abs(value - other) > NOISE ? value - other : 0);
+
 /** The rows in order of training reward, each with its `advantage` as GRPO computes it. */
 export function ranked(rows, config) {
   const worth = (row) => (row.reward === null ? null : Number(row.training_reward ?? row.reward));
@@ -19,7 +22,7 @@ export function ranked(rows, config) {
   const isFlat = Math.max(...rewards) - Math.min(...rewards) <= NOISE;
   const deviation = Math.hypot(...rewards.map((value) => value - mean)) / Math.sqrt(rewards.length - 1);
   const scale = config.train?.scale_by_deviation ? deviation : 1;
-  const advantage = (row) => (row.reward === null ? null : isFlat ? 0 : (worth(row) - mean) / scale);
+  const advantage = (row) => (row.reward === null ? null : isFlat ? 0 : gap(worth(row), mean) / scale);
   const all = rows.map((row) => ({ ...row, advantage: advantage(row) }));
   return all.sort((a, b) => (b.advantage ?? -1e9) - (a.advantage ?? -1e9) || (a.id < b.id ? -1 : 1));
 }
@@ -36,7 +39,7 @@ function column(episode, row, text) {
       h("a.mono", { href, "data-stop": true }, row.id),
       h("div.facts", h("strong", fixed(row.reward)), h("span", "advantage ", advantage(row.advantage)), outcome(row)),
       h("div.facts.muted", `${counted(row.turns, "turn")}, ${counted(row.sampled_tokens, "token")}`, flags(row))),
-    h("div", h("h3", "Grades"), grades(episode)),
+    h("div", h("h3", "Grades"), grades(episode, { isBrief: true })),
     h("div", !episode.missing && [h("h3", "Diff"), diff(episode.diff)]),
     h("div", h("h3", "Turns"), episode.missing ? empty(episode.missing) : turns(episode, { most: 30 })));
 }

@@ -98,7 +98,7 @@ function errors({ causes, other_causes: others }) {
   const row = ({ key, count: amount, example, messages }) =>
     h("tr", { "data-key": key },
       h("td.wraps", h("a", { href: link("episodes", { cause: key }), "data-stop": true }, example || "unknown"),
-        messages > 1 && h("span.muted", ` and ${count(messages - 1)} like it`)),
+        messages > 1 && h("span.muted", ` (one of ${count(messages)} variants)`)),
       h("td.number", meter(amount / causes[0].count), " ", count(amount)));
   return card("Errors by cause", others > 0 && `and ${counted(others, "rarer cause")}`,
     causes.length ? table(["Cause", "#Episodes"], causes.map(row)) : empty("No episode ended in an error."));

@@ -32,10 +32,10 @@ export function episodeTable(rows, { canSort = false } = {}) {
     trail.push({ id: row.id, href });
     return h(rows[at - 1]?.group === row.group ? "tr.same-group" : "tr", { "data-key": row.id },
       h("td.name.mono", h("a", { href, "data-stop": true }, row.id)),
+      h("td", reward(row.reward)),
       h("td.name", h("a.plain", { href: taskLink(row.task), title: row.task, tabindex: -1 }, row.task)),
       hasSteps && h("td.muted", stepName(row)),
       h("td", outcome(row)),
-      h("td", reward(row.reward)),
       h("td.notes", { title: row.error }, flags(row), row.error ?? scores),
       h("td.number", count(row.turns)),
       h("td.number", count(row.sampled_tokens)),
@@ -43,8 +43,8 @@ export function episodeTable(rows, { canSort = false } = {}) {
       h("td", h("a", { href: link("group", { text }, row.group), "data-group": true }, "side by side")));
   };
   return table([
-    heading("Episode", "order"), heading("Task", "task"), ...(hasSteps ? [heading("Step", "step")] : []),
-    "Status", heading("Reward", "reward"), "Scores", heading("Turns", "turns", "th.number"),
+    heading("Episode", "order"), heading("Reward", "reward"), heading("Task", "task"), ...(hasSteps ? [heading("Step", "step")] : []),
+    "Status", "Scores", heading("Turns", "turns", "th.number"),
     heading("Tokens", "sampled_tokens", "th.number"), heading("Time", "seconds", "th.number"), "Group",
   ], rows.map(line));
 }
