@@ -1,0 +1,1 @@
+"""The farm inside other tools. Each module needs its tool, so nothing here imports them."""

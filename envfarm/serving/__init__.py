@@ -1,0 +1,1 @@
+"""The OpenAI-compatible endpoint, for `envfarm serve` and for agents inside VMs."""
