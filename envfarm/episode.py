@@ -148,6 +148,8 @@ class Score(_Value):
     checks: list[Check] = Field(default_factory=list)
     hints: list[Hint] = Field(default_factory=list)
     """They belong to one episode's turns, so a score that has any is never cached."""
+    unranked: float | None = Field(default=None, ge=0, le=1, allow_inf_nan=False)
+    """What the attempt earned by itself, if `value` also counts its place in its group."""
 
     @field_validator("hints")
     @classmethod

@@ -1,7 +1,6 @@
 """What is worth a look: the signs of a reward that may be wrong."""
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,8 +12,6 @@ from envfarm.runs.rows import EpisodeRow, Flag, Phase
 _TESTS = ("pytest", "command", "cases", "harbor", "swe")
 _GUARDS = ("diff", "swe")
 _WIDEST_AGREEMENT = 0.5
-# How a rubric with `rank` records a standing. Only its own words come before this.
-_STANDING = re.compile(r"[^(]*; (?:ranked last|won ([\d.]+(?:e-\d+)?) of (\d+) comparisons)")
 
 _WINDOW_STEPS, _WINDOW_EPISODES = 4, 16
 _LEAST_JUMP = 0.5
@@ -48,20 +45,16 @@ def flags_of(grades: Sequence[Grade]) -> list[Flag]:
 
 
 def _disagree(scored: Sequence[tuple[Grade, Score]]) -> bool:
-    judges = [_alone(grade, score) for grade, score in scored if grade.is_judge]
+    judges = [_alone(score) for grade, score in scored if grade.is_judge]
     tests = [score.value for grade, score in scored if grade.grader in _TESTS]
     # Where there are no built-in tests, a plugin does their job.
     tests = tests or [s.value for g, s in scored if not g.is_judge and g.grader not in _GUARDS]
     return bool(judges and tests) and abs(fmean(judges) - fmean(tests)) > _WIDEST_AGREEMENT
 
 
-def _alone(grade: Grade, score: Score) -> float:
-    """What a judge made of the attempt itself. One that loses to better rivals may be right."""
-    if grade.grader != "rubric" or not (standing := _STANDING.match(score.reason)):
-        return score.value
-    wins, comparisons = standing.groups()
-    # The wins are recorded to three digits.
-    return round(2 * score.value - (float(wins) / int(comparisons) if wins else 0), 2)
+def _alone(score: Score) -> float:
+    """An attempt that loses to better rivals may be right."""
+    return score.value if score.unranked is None else score.unranked
 
 
 @dataclass(frozen=True)

@@ -138,4 +138,4 @@ def _with_rank(score: Score, standing: Verdict | None) -> Score:
     if standing is None:
         return score
     value, reason = (score.value + standing.value) / 2, f"{score.reason}; {standing.reason}"
-    return score.model_copy(update={"value": value, "reason": reason})
+    return score.model_copy(update={"value": value, "reason": reason, "unranked": score.value})
