@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from envfarm.policy.protocol import Reply
 
@@ -16,10 +16,13 @@ An assistant's may have `reasoning_content` and `tool_calls`, whose `arguments` 
 class Refusal(Exception):
     """The request is at fault, so its client is told why and nothing else fails."""
 
-    def __init__(self, message: str, code: str | None = None, param: str | None = None) -> None:
+    def __init__(
+        self, message: str, code: str | None = None, param: str | None = None, status: int = 400
+    ) -> None:
         super().__init__(message)
         self.code = code
         self.param = param
+        self.status = status
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Decoding:
     top_p: float | None = None
     stop: Sequence[str] = ()
     seed: int | None = None
+    logprobs: int | None = None
+    """If set, the answer lists its tokens, each with this many of the likeliest in its place."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,27 @@ class ChatRequest:
     messages: Sequence[Message]
     tools: Sequence[dict[str, Any]] = ()
     decoding: Decoding = Decoding()
+    required: Sequence[str] = ()
+    """If there are any, the answer must be a call of one of these tools."""
+    parallel: bool = True
+    """Whether the answer may hold more than one call."""
+    schema: dict[str, Any] | None = None
+    """The answer must be JSON of this schema."""
+
+
+@dataclass(frozen=True)
+class TextRequest:
+    prompt: str | Sequence[int]
+    decoding: Decoding = Decoding()
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    data: bytes
+    logprob: float
+    version: int
+    likeliest: Sequence["Token"] = ()
 
 
 @dataclass(frozen=True)
@@ -46,6 +72,7 @@ class Piece:
 
     text: str = ""
     reasoning: str = ""
+    tokens: Sequence[Token] = ()
 
 
 Listener = Callable[[Piece], None]
@@ -59,8 +86,21 @@ class Response:
     """One for each of the reply's calls that is not malformed."""
     finish: Literal["stop", "length", "tool_calls"]
     prompt_tokens: int
+    versions: Sequence[int] = ()
+    """Of the weights that wrote it, in order."""
+    tokens: Sequence[Token] = ()
+    """If log-probs were asked for. They start with those of the pieces."""
 
 
 class Responder(Protocol):
     async def chat(self, request: ChatRequest, listener: Listener | None = None) -> Response:
-        """Raises `Refusal`, or `PolicyError` if the engine fails. It need give no pieces."""
+        """Raises `Refusal`, or `PolicyError` if the engine fails. It need give no pieces.
+
+        What it cannot honour in the request, it refuses. It is cancelled if the client leaves.
+        """
+
+
+@runtime_checkable
+class Completer(Responder, Protocol):
+    async def complete(self, request: TextRequest, listener: Listener | None = None) -> Response:
+        """Like `chat`, but the text goes on from the prompt, with no template and no calls."""
