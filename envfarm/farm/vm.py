@@ -17,6 +17,7 @@ from envfarm.farm.backends.protocol import Capability, MachineSpec
 from envfarm.farm.context import Context
 from envfarm.farm.line import parse
 from envfarm.farm.link import Link
+from envfarm.farm.parcels import run_in_parts
 from envfarm.farm.snapshot import Saved, Snapshot
 from envfarm.guest.protocol import Header, Reply
 from envfarm.scratch import Scratch
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 CHUNK_BYTES = 1 << 20
 MAX_OUTPUT_BYTES = 2 << 20
+"""Of each stream, unless the caller asks for more."""
 _MOST_ACCOUNT_BYTES = 4 << 20
 
 
@@ -82,6 +84,11 @@ class VM:
     def can_fork(self) -> bool:
         return Capability.MEMORY_SNAPSHOTS in self._can
 
+    @property
+    def most_output(self) -> int:
+        """The largest `max_output`. The guest's agent holds both streams in the VM's memory."""
+        return (self._spec.memory_mib << 20) // 16
+
     def absolute(self, path: str) -> str:
         return posixpath.join(self.workspace, path)
 
@@ -89,6 +96,10 @@ class VM:
         """The same machine, with root's rights."""
         context = self.link.context
         return self._seen_with(context.with_user(None)) if context.user else self
+
+    async def as_user(self, user: str) -> Self:
+        """The same machine, with that user's rights. Raises `ValueError` for no such user."""
+        return self._seen_with(await self._context_of(user))
 
     async def within(self, context: Context) -> Self:
         """The same machine, with that context. Raises `ValueError` for no such user. Not public."""
@@ -132,12 +143,16 @@ class VM:
         max_output: int = MAX_OUTPUT_BYTES,
     ) -> ExecResult:
         """Runs a string with bash, else sh, or a list as it is. A timeout kills all it started."""
-        if not 0 <= max_output <= MAX_OUTPUT_BYTES:
-            raise ValueError(f"max_output must be from 0 to {MAX_OUTPUT_BYTES}")
+        if not 0 <= max_output <= self.most_output:
+            raise ValueError(f"max_output must be from 0 to {self.most_output}")
+        if len(stdin) > (most_input := (self._spec.memory_mib << 20) // 4):
+            raise ValueError(f"stdin is over {most_input >> 20} MiB, a quarter of the VM's memory")
         context = self.link.context if user is None else await self._context_of(user)
         folder = self.absolute(cwd) if cwd else self.workspace
         request = _exec_request(command, folder, max_output) | context.for_program(env or {})
-        return _result(*await self.link.run(request, stdin, timeout))
+        fits = max_output <= MAX_OUTPUT_BYTES and len(stdin) <= CHUNK_BYTES
+        run = Link.run if fits else run_in_parts
+        return _result(*await run(self.link, request, stdin, timeout))
 
     async def resume(self, *, timeout: float = 120, stdin: bytes = b"") -> ExecResult:
         """Lets the snapshot's standby program go on, and waits for it as `exec` would."""

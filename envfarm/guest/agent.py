@@ -21,6 +21,7 @@ from envfarm.guest.groups import Groups
 from envfarm.guest.jobs import Jobs
 from envfarm.guest.loop import READ, Loop
 from envfarm.guest.network import Network
+from envfarm.guest.parcels import Parcels
 from envfarm.guest.port import Port
 from envfarm.guest.processes import Processes
 from envfarm.guest.protocol import Header, Reply
@@ -40,10 +41,11 @@ class Agent:
         self._loop = Loop()
         self._callers: set[Caller] = set()
         self._processes = Processes(self._loop, groups)
-        commands, streams = Commands(self._loop, self._processes), Streams(self._loop)
+        parcels = Parcels()
+        commands, streams = Commands(self._loop, self._processes, parcels), Streams(self._loop)
         sessions, network = Sessions(self._processes, streams), Network(self._loop, streams)
         self._commands, self._jobs = commands, Jobs(self._loop, self._processes)
-        self._stateful = (commands, self._jobs, sessions, network, streams)
+        self._stateful = (commands, parcels, self._jobs, sessions, network, streams)
         self._immediate: dict[str, Immediate] = {
             "ping": lambda: ({}, b""),
             "wake": self._wake,
@@ -53,6 +55,9 @@ class Agent:
             "adopt": self._processes.adopt,
             "start_service": commands.start_service,
             "service_status": commands.service_status,
+            "stage": parcels.stage,
+            "collect": parcels.collect,
+            "discard": parcels.discard,
             "read": files.read,
             "read_lines": reading.read_lines,
             "write": files.write,

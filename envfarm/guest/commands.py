@@ -9,6 +9,7 @@ from functools import partial
 from envfarm.guest.caller import Caller
 from envfarm.guest.files import open_regular
 from envfarm.guest.loop import READ, Loop
+from envfarm.guest.parcels import Parcels
 from envfarm.guest.processes import Process, Processes, Program
 from envfarm.guest.protocol import Reply
 from envfarm.guest.users import Ids
@@ -19,37 +20,41 @@ class Capture:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._kept = bytearray()
+        # Apart, since only the front of a bytearray can be cut without moving the rest.
+        self._start, self._end = bytearray(), bytearray()
         self.dropped = 0
 
     def add(self, data: bytes) -> None:
-        self._kept += data
-        if (excess := len(self._kept) - self._limit) > 0:
-            del self._kept[self._limit // 2 : self._limit // 2 + excess]
+        room = self._limit // 2 - len(self._start)
+        self._start += data[:room]
+        self._end += data[room:]
+        if (excess := len(self._start) + len(self._end) - self._limit) > 0:
+            del self._end[:excess]
             self.dropped += excess
 
     def finish(self) -> bytes:
         """The kept bytes, with a note where some were cut. Later output is thrown away."""
-        if self.dropped:
-            middle = self._limit // 2
-            self._kept[middle:middle] = b"\n[... %d bytes cut ...]\n" % self.dropped
-        kept, self._kept, self._limit = bytes(self._kept), bytearray(), 0
+        note = b"\n[... %d bytes cut ...]\n" % self.dropped if self.dropped else b""
+        kept = b"".join((self._start, note, self._end))
+        self._start, self._end, self._limit = bytearray(), bytearray(), 0
         return kept
 
 
 class _Command:
     process: Process
 
-    def __init__(self, caller: Caller) -> None:
+    def __init__(self, caller: Caller, stdin: int, parcel: int | None) -> None:
         self.caller: Caller | None = caller
-        self.stdin = os.memfd_create("stdin")
+        self.stdin = stdin
+        self.parcel = parcel
         self.pipes: dict[int, Capture] = {}
 
 
 class Commands:
-    def __init__(self, loop: Loop, processes: Processes) -> None:
+    def __init__(self, loop: Loop, processes: Processes, parcels: Parcels) -> None:
         self._loop = loop
         self._processes = processes
+        self._parcels = parcels
         self._running: set[_Command] = set()
         self._pipes: dict[int, Capture] = {}
         self._standing_by: _Command | None = None
@@ -64,9 +69,11 @@ class Commands:
         max_output: int,
         ids: Ids | None = None,
         standby: bool = False,
+        parcel: int | None = None,
         data: bytes = b"",
     ) -> None:
-        program, command = Program(argv, cwd, env, ids), _Command(caller)
+        program = Program(argv, cwd, env, ids)
+        command = _Command(caller, self._parcels.open(parcel), parcel)
         os.pwrite(command.stdin, data, 0)
         outputs = [self._open_pipe(command, max_output) for _ in range(2)]
         try:
@@ -131,10 +138,12 @@ class Commands:
             if self._pipes.get(pipe) is capture:
                 self._drain(pipe)
         cut = any(capture.dropped for capture in command.pipes.values())
-        stdout, stderr = (capture.finish() for capture in command.pipes.values())
+        stdout, stderr = command.pipes.values()
+        split = len(output := bytearray(stdout.finish()))
+        output += stderr.finish()
         if command.caller:
-            header = {"exit_code": exit_code, "split": len(stdout), "cut": cut}
-            command.caller.answer(header, stdout + stderr)
+            header = {"exit_code": exit_code, "split": split, "size": len(output), "cut": cut}
+            command.caller.answer(header, self._parcels.pack(command.parcel, output))
 
     def kill(self, target: int) -> Reply:
         for command in self._running:

@@ -12,6 +12,7 @@ PREFIX = struct.Struct("<III")
 MAX_HEADER_BYTES = 8 << 20
 MAX_PAYLOAD_BYTES = 8 << 20
 STREAM_CHUNK_BYTES = 1 << 18
+PARCEL_CHUNK_BYTES = 1 << 20
 VSOCK_PORT = 1024
 HELLO = b"\x16"
 """Sent and echoed on a new vsock connection, which may be accepted and then reset."""

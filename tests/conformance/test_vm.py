@@ -65,6 +65,26 @@ async def test_long_output_keeps_its_start_and_its_end(vm):
     assert result.stdout.startswith(b"1\n2\n") and result.stdout.endswith(b"99999\n100000\n")
 
 
+async def test_input_and_output_may_be_larger_than_a_frame(vm):
+    data = random.Random(0).randbytes(9 << 20)
+    result = await vm.exec("cat; echo end >&2", stdin=data, max_output=len(data))
+    assert (result.stdout == data, result.stderr, result.truncated) == (True, b"end\n", False)
+    for too_much in ({"max_output": vm.most_output + 1}, {"stdin": bytes(129 << 20)}):
+        with pytest.raises(ValueError, match=next(iter(too_much))):
+            await vm.exec("true", **too_much)
+
+
+async def test_a_cancelled_command_leaves_no_large_output_in_the_guest(vm, monkeypatch):
+    monkeypatch.setattr("secrets.randbits", lambda bits: 7 if bits > 32 else random.getrandbits(32))
+    command = "head -c 2M /dev/zero; touch printed; exec sleep 500"
+    printer = asyncio.create_task(vm.exec(command, max_output=4 << 20))
+    await vm.exec("until [ -e printed ]; do sleep 0.1; done")
+    printer.cancel()
+    await vm.exec("while pgrep -x sleep; do :; done")
+    with pytest.raises(OSError, match="7"):
+        await vm.link.call("collect", parcel=7)
+
+
 async def test_calls_overlap_and_a_cancelled_one_is_killed(vm):
     waiter = asyncio.create_task(vm.exec("until [ -e go ]; do sleep 0.1; done; echo went"))
     sleeper = asyncio.create_task(vm.exec("exec sleep 500"))
