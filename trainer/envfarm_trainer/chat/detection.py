@@ -56,6 +56,14 @@ def shows_reasoning(template: Template) -> bool:
     return toolcalls.END_THINK in _turn(template, REPLY | {"reasoning_content": "stand-in"})
 
 
+def takes_late_system(template: Template) -> bool:
+    """Whether a system message can follow a turn. Some templates refuse it, and some drop it."""
+    with suppress(Rejected):
+        said = template.after_a_turn([REQUEST, _SYSTEM])
+        return _SYSTEM["content"] in template.decode(said)
+    return False
+
+
 def _own_style(template: Template) -> Style:
     plain = _SYNTAXES[Plain.name]
     if _SYSTEM["content"] not in _text(template, [_SYSTEM, REQUEST]):

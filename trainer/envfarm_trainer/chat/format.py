@@ -2,15 +2,18 @@
 
 import logging
 import re
-from collections.abc import Sequence
-from itertools import groupby, takewhile
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import groupby, pairwise, takewhile
 from operator import eq
+from typing import cast
 
 from transformers import PreTrainedTokenizerBase
 
 from envfarm.config import Sampling
 from envfarm.errors import InputError
 from envfarm.policy.protocol import Reply
+from envfarm.policy.threads import arguments_of, in_call_order
 from envfarm_trainer import toolcalls
 from envfarm_trainer.chat import detection, lesson
 from envfarm_trainer.chat.template import REQUEST, Message, Rejected, Template, Tools
@@ -46,19 +49,32 @@ class ChatFormat:
 
     def opening(self, messages: Sequence[Message], tools: Tools = ()) -> list[int]:
         """Everything before the first sampled token. Control tokens in the input stay text."""
-        style = self._style
-        if tools and self._news:  # Not before, as a judge has a format too but calls no tools.
-            _log.info("%s", self._news)
-            self._news = ""
-        if tools and not style.result_role:
-            messages, tools = lesson.teach(messages, tools, style.syntax), ()
-        system_role = style.system_role and not (tools and style.system_hides_lesson)
-        return self._template.ids(self._adapted(messages, system_role), tools)
+        return self._opening(messages, tools, ours=True)
+
+    def history(self, messages: Sequence[Message], tools: Tools = ()) -> Iterator[list[int]]:
+        """A client's whole chat in pieces, up to the next sampled token. It may raise anything.
+
+        Earlier turns are laid out as a rollout's are. Control tokens in the input stay text.
+        """
+        starts = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+        first = messages[: starts[0]] if starts else messages
+        system = [*takewhile(lambda message: message["role"] == "system", first)]
+        joined = [{"role": "system", "content": "\n\n".join(map(_content, system))}][: len(system)]
+        opening = joined + self._later(first[len(system) :])
+        yield self._opening(opening, self._template.marked([*tools]), ours=False)
+        for start, end in pairwise([*starts, len(messages)]):
+            said, heard = messages[start], messages[start + 1 : end]
+            yield self._template.encode_marked(self._turn_text(self._marked_turn(said)))
+            yield self.sequel(-1, in_call_order(said, heard))
+
+    def sequel(self, last: int, messages: Sequence[Message]) -> list[int]:
+        """As `continuation`, for a client's messages."""
+        return self._closed(last, self._follow_up(self._later(messages), ours=False))
 
     def continuation(self, last: int, role: str, contents: Sequence[str]) -> list[int]:
         """What follows a turn whose last token was `last`, up to the next sampled token."""
         ids = self._follow_up([{"role": role, "content": content} for content in contents])
-        return ids if last in self._closers else [self.end_of_turn, *ids]
+        return self._closed(last, ids)
 
     def interject(self, context: list[int], text: str) -> list[int]:
         """A context that awaits a turn, as if a user had said this last, or `ValueError`.
@@ -102,13 +118,47 @@ class ChatFormat:
             heard = []
         return ids, mask
 
-    def _follow_up(self, messages: Sequence[Message]) -> list[int]:
+    def _opening(self, messages: Sequence[Message], tools: Tools, ours: bool) -> list[int]:
+        """Only for our own harness is a model told to call a tool in each turn, and to submit."""
+        style = self._style
+        if tools and self._news:  # Not before, as a judge has a format too but calls no tools.
+            _log.info("%s", self._news)
+            self._news = ""
+        if tools and not style.result_role:
+            messages, tools = (
+                (lesson.teach if ours else lesson.offer)(messages, tools, style.syntax),
+                (),
+            )
+        system_role = style.system_role and not (tools and style.system_hides_lesson)
+        return self._template.ids(self._adapted(messages, system_role, ours), tools)
+
+    def _closed(self, last: int, ids: list[int]) -> list[int]:
+        return ids if last in self._closers else [self.end_of_turn, *ids]
+
+    def _later(self, messages: Sequence[Message]) -> list[Message]:
+        roles = {} if self._takes_late_system else {"system": "user"}
+        return [{"role": roles.get(m["role"], m["role"]), "content": _content(m)} for m in messages]
+
+    @cached_property
+    def _takes_late_system(self) -> bool:
+        return detection.takes_late_system(self._template)
+
+    def _marked_turn(self, message: Message) -> Message:
+        calls = [
+            {"function": {"name": call["function"]["name"], "arguments": arguments_of(call)}}
+            for call in message.get("tool_calls") or ()
+        ]
+        reasoning = message.get("reasoning_content") or ""
+        turn = {"content": _content(message), "reasoning_content": reasoning, "tool_calls": calls}
+        return cast(Message, self._template.marked(turn))
+
+    def _follow_up(self, messages: Sequence[Message], ours: bool = True) -> list[int]:
         style = self._style
         # Some models have a second template, which is chosen when there are tools.
         tools = detection.STAND_IN_TOOLS if style.result_role else ()
-        return self._template.after_a_turn(self._adapted(messages, style.system_role), tools)
+        return self._template.after_a_turn(self._adapted(messages, style.system_role, ours), tools)
 
-    def _adapted(self, messages: Sequence[Message], system_role: bool) -> list[Message]:
+    def _adapted(self, messages: Sequence[Message], system_role: bool, ours: bool) -> list[Message]:
         """The messages in roles that the template takes. Some insist that turns alternate."""
         result_role = self._style.result_role
         adapted: list[Message] = []
@@ -116,7 +166,8 @@ class ChatFormat:
             contents = [message["content"] for message in run]
             if role == "tool":
                 role = result_role or "user"
-                contents = contents if result_role else [lesson.results(contents)]
+                answer = lesson.results if ours else lesson.labelled
+                contents = contents if result_role else [answer(contents)]
             elif role == "system" and not system_role:
                 role = "user"
             adapted += ({"role": role, "content": content} for content in contents)
@@ -145,6 +196,10 @@ class ChatFormat:
         pieces = re.split(f"({'|'.join(map(re.escape, tags))})", text) if tags else [text]
         encoded = ([controls[p]] if p in tags else encode_text(tokenizer, p) for p in pieces)
         return [token for ids in encoded for token in ids]
+
+
+def _content(message: Message) -> str:
+    return message.get("content") or ""
 
 
 def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:

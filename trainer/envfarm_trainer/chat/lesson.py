@@ -57,13 +57,24 @@ def teach(messages: Sequence[Message], tools: Tools, syntax: Syntax) -> list[Mes
     return [*taught, _user("Your real task:"), *rest, _user(reminder)]
 
 
+def offer(messages: Sequence[Message], tools: Tools, syntax: Syntax) -> list[Message]:
+    """For another's agent, which has rules of its own: only the tools and how to call them."""
+    system = [message["content"] for message in messages[:1] if message["role"] == "system"]
+    rule = "To call a tool, write the call on a line of its own. Values are JSON."
+    described = (_describe(tool["function"], syntax) for tool in tools)
+    text = "\n\n".join([*system, f"{rule} The tools, each with an example:", *described])
+    return [{"role": "system", "content": text}, *messages[len(system) :]]
+
+
 def results(outputs: Sequence[str]) -> str:
     """The user turn that answers a turn's calls."""
+    return f"{labelled(outputs)}\n\nReply with a tool call. Submit when the task is done."
+
+
+def labelled(outputs: Sequence[str]) -> str:
     if len(outputs) == 1:
-        parts = [f"Output:\n{outputs[0]}"]
-    else:
-        parts = [f"Output of call {number}:\n{text}" for number, text in enumerate(outputs, 1)]
-    return "\n\n".join([*parts, "Reply with a tool call. Submit when the task is done."])
+        return f"Output:\n{outputs[0]}"
+    return "\n\n".join(f"Output of call {n}:\n{text}" for n, text in enumerate(outputs, 1))
 
 
 def _user(text: str) -> Message:
@@ -71,8 +82,10 @@ def _user(text: str) -> Message:
 
 
 def _parameters(function: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    schema = function.get("parameters", {})
-    return schema.get("properties", {}), schema.get("required", [])
+    schema = function.get("parameters") or {}
+    given = (schema.get("properties") or {}).items()  # `true` is a schema too.
+    properties = {name: each if isinstance(each, dict) else {} for name, each in given}
+    return properties, schema.get("required") or []
 
 
 def _fits(call: Call, function: dict[str, Any] | None) -> bool:
@@ -101,6 +114,6 @@ def _describe(function: dict[str, Any], syntax: Syntax) -> str:
         facts = [f"{key} {json.dumps(value)}" for key, value in schema.items() if key not in _NOISE]
         facts += ["optional"] * (name not in required)
         lines.append(f"- {name} ({', '.join(facts)}) {schema.get('description', '')}".rstrip())
-    if shared := function.get("parameters", {}).get("$defs"):
+    if shared := (function.get("parameters") or {}).get("$defs"):
         lines.append(f"$defs: {json.dumps(shared)}")
     return "\n".join([*filter(None, lines), syntax.write([_example(function)])])

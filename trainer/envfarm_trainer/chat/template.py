@@ -7,10 +7,12 @@ a history is never rendered again: each new piece is rendered after a stand-in h
 import inspect
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any, cast
 
 from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
 
 from envfarm.errors import InputError
 from envfarm.inputs import suggest
@@ -61,6 +63,24 @@ class Template:
     def turn(self, message: Message, tools: Tools = ()) -> str:
         """An assistant's message as the template writes it, with the markup around it."""
         return self.text([REQUEST, message], tools, prompt=False).rpartition(REQUEST["content"])[2]
+
+    def marked(self, value: Any) -> Any:
+        """With its control tokens marked to stay text. transformers leaves out those in keys."""
+        if isinstance(value, dict):
+            return {self.marked(key): self.marked(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [*map(self.marked, value)]
+        return mark_control_tokens(value, self._markup)
+
+    def encode_marked(self, text: str) -> list[int]:
+        return encode_marked_chat(self.tokenizer, text)
+
+    @cached_property
+    def _markup(self) -> re.Pattern[str]:
+        """Special tokens, and added ones that are tags, such as Qwen's `<tool_response>`."""
+        tags = (tag for tag in self.tokenizer.get_added_vocab() if re.fullmatch("<.+>", tag))
+        longest_first = sorted({*self.controls, *tags}, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)))
 
     def decode(self, ids: list[int]) -> str:
         return cast(str, self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
