@@ -1,7 +1,7 @@
 """The vocabulary that every stage shares. All of it is plain, serialisable data."""
 
 from enum import StrEnum
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
@@ -48,6 +48,11 @@ class ToolCall(_Value):
     failed: bool = False
     malformed: bool = False
     """What the model wrote could not be read as a call, so `args` is empty and nothing ran."""
+    answered_by: Literal["harness", "agent"] | None = "harness"
+    """An agent program's tools are its own, whatever their names, and `output` is only its word.
+
+    None if it sent no output, so that the call may never have run.
+    """
 
 
 class Turn(_Value):
@@ -60,6 +65,13 @@ class Turn(_Value):
     """What the model thought before it answered. No judge sees it."""
     is_summary: bool = False
     """`text` is what the model wrote for itself, to go on in a new context."""
+    request: int | None = None
+    """For an agent program, whose turns are listed thread by thread: its place in time."""
+    heard: list[dict[str, Any]] | None = None
+    """The agent program's next messages, if they were not just outputs and then one of a user's.
+
+    An output's `call` is a place in `tool_calls`.
+    """
 
 
 class Context(_Value):
