@@ -32,7 +32,7 @@ def task_fields(folder: Path) -> Fields:
     config = validate(HarborConfig, read_toml(path), path)
     if os.path.lexists(prior := folder / "trajectory.json"):
         raise InputError(f"{prior}: envfarm does not support starting from an earlier trajectory")
-    container = _container(config.environment, folder / "environment", folder)
+    container = container_of(config.environment, folder / "environment", folder)
     baseline = [] if container.is_offline else config.environment.baseline
     own = config.verifier.environment
     network = {
@@ -52,7 +52,7 @@ def task_fields(folder: Path) -> Fields:
     }
 
 
-def _container(environment: Environment, source: Path, folder: Path) -> Container:
+def container_of(environment: Environment, source: Path, folder: Path) -> Container:
     """Harbor's own service is `main`, and a Compose file in `source` adds to it."""
     container = Container(dockerfile=source / "Dockerfile")
     if os.path.lexists(compose := source / COMPOSE):
@@ -111,7 +111,9 @@ def _separate(config: HarborConfig, folder: Path) -> Fields:
     has_tests = bool(own and own.docker_image) or _defines_an_image(folder / "tests")
     image = (own and own.docker_image) if has_tests else config.environment.docker_image
     environment = (own or config.environment).model_copy(update={"docker_image": image})
-    container = _container(environment, folder / ("tests" if has_tests else "environment"), folder)
+    container = container_of(
+        environment, folder / ("tests" if has_tests else "environment"), folder
+    )
     machine = _machine(environment, container, folder)
     machine["image"] = anchored(machine["image"], folder)
     return {
