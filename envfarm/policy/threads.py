@@ -80,6 +80,7 @@ def checked(value: T, tokens: int) -> T:
 def arguments_of(call: dict[str, Any]) -> dict[str, Any]:
     """Of a call in a history, or `ValueError`."""
     arguments = from_json(call["function"].get("arguments") or "{}", allow_inf_nan=False)
+    json.dumps(arguments, allow_nan=False)  # 1e999 is valid JSON.
     if not isinstance(arguments, dict):
         raise ValueError("a tool call's arguments should be one JSON object")
     return arguments

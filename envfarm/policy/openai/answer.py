@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,9 @@ class Answer:
     """0 if the server did not say."""
     cached_tokens: int = 0
     has_reasoned: bool = False
+    was_cut: bool = False
+    unread: Sequence[str] = ()
+    """What the model wrote in place of each malformed call."""
 
 
 def read_answer(response: ChatResponse, spare_ids: Iterator[str], redact: Redact) -> Answer:
@@ -53,7 +56,10 @@ def read_answer(response: ChatResponse, spare_ids: Iterator[str], redact: Redact
         message["content"] = None if calls else SILENCE
     reply = Reply(text.strip(), calls, response.completion_tokens, reasoning=reasoning)
     has_reasoned = bool(reasoning) or response.counts_reasoning
-    return Answer(reply, message, response.prompt_tokens, response.cached_tokens, has_reasoned)
+    bad = (wire.function for wire, call in zip(wired, calls, strict=True) if call.malformed)
+    unread = [redact(encodable(f"{each.name or ''}({each.arguments})")) for each in bad if each]
+    counts = response.prompt_tokens, response.cached_tokens
+    return Answer(reply, message, *counts, has_reasoned, was_cut, unread)
 
 
 def read_unparsed(complaint: Complaint, redact: Redact) -> Answer:

@@ -14,7 +14,7 @@ from envfarm.policy.chat import (
     ReplyCutOff,
     Token,
 )
-from envfarm.policy.openai.dialect import Request, concede, concession_for
+from envfarm.policy.openai.dialect import Request, concede, concession_for, lasting
 from envfarm.policy.openai.endpoint import Endpoint, Rejected
 from envfarm.policy.openai.wire import ChatResponse
 
@@ -34,7 +34,7 @@ class Client(Endpoint):
         """`None` leaves a key out. Raises `Rejected` once no concession is left to try."""
         request = {key: value for key, value in request.items() if value is not None}
         request, concessions = {"model": self._model} | request, set(self._concessions)
-        extra = dict(self._config.extra_body)
+        asked, extra = request, dict(self._config.extra_body)
         if "tool_choice" in request:
             extra.pop("tool_choice", None)
         while True:
@@ -47,7 +47,7 @@ class Client(Endpoint):
                 concessions.add(concession)
             else:
                 # Kept only now, as an error may name a parameter just by quoting the request.
-                self._concessions |= concessions
+                self._concessions |= lasting(concessions - self._concessions, asked)
                 return response
 
 

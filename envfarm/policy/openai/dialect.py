@@ -47,6 +47,8 @@ _CONCESSIONS: dict[str, Callable[[Request], Request]] = {
     "logprobs": partial(_without, {"logprobs", "top_logprobs"}),
     "maxLength": _without_max_length,
     "tool_choice": partial(_without, {"tool_choice"}),
+    "parallel_tool_calls": partial(_without, {"parallel_tool_calls"}),
+    "stop": partial(_without, {"stop"}),
     "reasoning": _without_reasoning,
 }
 
@@ -63,3 +65,9 @@ def concession_for(complaint: Complaint, request: Request) -> str | None:
         return None
     named = re.findall("|".join(_CONCESSIONS), complaint.message)
     return next((name for name in named if concede(request, [name]) != request), None)
+
+
+def lasting(concessions: set[str], request: Request) -> set[str]:
+    """Without those that change what is sampled, if an error may have quoted them from a guest."""
+    weighty = concessions & {"temperature", "seed", "tool_choice"}
+    return concessions - {name for name in weighty if name in str([*request.values()])}

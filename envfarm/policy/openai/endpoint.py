@@ -31,6 +31,14 @@ class Rejected(ModelError):
         self.complaint = complaint
 
 
+class GaveUp(ModelError):
+    """No try got through. `status` is that of the last, if the server answered it."""
+
+    def __init__(self, message: str, status: int | None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 class _Transient(Exception):
     def __init__(self, message: str, wait: float | None = None, status: int | None = None) -> None:
         super().__init__(message)
@@ -108,7 +116,8 @@ class Endpoint:
             ) from None
         self._pace.hold(wait)
         if failures > self._config.retries:
-            raise ModelError(f"{failure}{f' (tried {tries} times)' * (tries > 1)}") from None
+            message = f"{failure}{f' (tried {tries} times)' * (tries > 1)}"
+            raise GaveUp(message, failure.status) from None
         return max(wait, backoff(tries))
 
     async def _try(self, request: Mapping[str, Any]) -> ChatResponse:

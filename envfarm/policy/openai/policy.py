@@ -3,9 +3,11 @@
 from envfarm.config import Sampling
 from envfarm.errors import InputError, ModelError
 from envfarm.policy.openai.conversation import ChatConversation
+from envfarm.policy.openai.forwarding import ForwardedThread
 from envfarm.policy.openai.served import ServedModel
 from envfarm.policy.protocol import Conversation, Prompt
 from envfarm.policy.service import Spending
+from envfarm.policy.threads import Thread
 from envfarm.task import Task
 
 
@@ -36,6 +38,9 @@ class OpenAIPolicy:
 
     def converse(self, prompt: Prompt) -> Conversation:
         return ChatConversation(self._model, prompt)
+
+    def thread(self, max_tokens: int) -> Thread:
+        return ForwardedThread(self._model, max_tokens)
 
     def spending(self) -> Spending:
         return self._model.meter.total(self._model.client.usage.requests)

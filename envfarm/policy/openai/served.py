@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from itertools import count
+from typing import Self
 
 from envfarm.config import Sampling
 from envfarm.errors import InputError, ModelError, PolicyError
 from envfarm.policy.openai.answer import Answer, read_answer, read_unparsed
 from envfarm.policy.openai.client import Client
 from envfarm.policy.openai.dialect import Request
-from envfarm.policy.openai.endpoint import Rejected
+from envfarm.policy.openai.endpoint import GaveUp, Rejected
 from envfarm.policy.openai.meter import Meter
 from envfarm.policy.openai.wire import estimate_tokens
 from envfarm.policy.service import Spending
@@ -24,6 +26,12 @@ _TURN_TOKENS = 16_384
 _FEWEST_TOKENS = 256
 # A key such as "ollama" is a word too, and hiding it in a call would change what the call does.
 _SHORTEST_SECRET = 12
+
+
+class Unanswered(PolicyError):
+    def __init__(self, message: str, status: int | None) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class ServedModel:
@@ -53,7 +61,12 @@ class ServedModel:
                     raise NoRoom(str(rejection)) from None
                 asked = allowed
             except ModelError as error:
-                raise PolicyError(str(error)) from None
+                status = error.status if isinstance(error, GaveUp) else None
+                raise Unanswered(str(error), status) from None
+
+    def apart(self) -> Self:
+        """With the same client and meter, but what it learns of the server's limits is its own."""
+        return copy(self)
 
     def warn_once(self, message: str, detail: object = "") -> None:
         if message not in self._warned:
@@ -64,7 +77,7 @@ class ServedModel:
         request = request | {"max_tokens": asked, "temperature": self._temperature}
         async with self.meter.allowing(Spending(prompt_tokens=used, completion_tokens=asked)):
             try:
-                answer = read_answer(await self.client.send(request), self._spare_ids, self._redact)
+                answer = read_answer(await self.client.send(request), self._spare_ids, self.redact)
             except Rejected as rejection:
                 if rejection.complaint.unparsed is None:
                     raise
@@ -110,7 +123,7 @@ class ServedModel:
             advice = "; check the model's name, and that the base URL is whole, as in .../v1"
             message = f"policy openai:{self._name}: {rejection}{advice * is_lost}"
             self.bad_setting = InputError(message)
-        return PolicyError(str(rejection))
+        return Unanswered(str(rejection), rejection.complaint.status)
 
-    def _redact(self, text: str) -> str:
+    def redact(self, text: str) -> str:
         return self.client.address.redact(text, _SHORTEST_SECRET)
