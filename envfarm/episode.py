@@ -210,6 +210,11 @@ class Episode(_Value):
         return self
 
     @property
+    def turns_in_time(self) -> list[tuple[int, Turn]]:
+        """In the order that they were taken, each with its place in `turns`."""
+        return sorted(enumerate(self.turns), key=lambda placed: placed[1].request or 0)
+
+    @property
     def hints(self) -> list[Hint]:
         return [hint for grade in self.grades if grade.score for hint in grade.score.hints]
 

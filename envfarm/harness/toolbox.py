@@ -51,6 +51,10 @@ def arguments_used(call: ToolCall) -> dict[str, Any] | None:
     It needs only the transcript, so a regrade finds the same without the run's plugins.
     """
     given = _given(call.args)
+    if (
+        call.answered_by != "harness"
+    ):  # An agent program's, which fails only if it has no such tool.
+        return None if call.failed else given
     if not call.failed or failed_in_a_plugin(call):
         return given
     is_unknown = call.output.startswith(f"Error: {_unknown(call.tool)}") and "\n" not in call.output

@@ -41,7 +41,7 @@ class Evidence:
     @classmethod
     def of(cls, task: Task, episode: Episode, *, tool_calls: bool) -> Self:
         changes = changes_of(task.workspace, episode.submission)
-        turns = enumerate(episode.turns if tool_calls else ())
+        turns = episode.turns_in_time if tool_calls else ()
         made = [(n, call) for n, turn in turns for call in filter(_is_action, turn.tool_calls)]
         calls = list(enumerate((call for _, call in made), 1))
         in_diff = {c.path: f.data for c in changes if (f := episode.submission[c.path])}
@@ -76,7 +76,8 @@ def _left_out(shown: Sequence[str], noun: str) -> str:
 
 def _is_action(call: ToolCall) -> bool:
     """A call to no real tool, or one that did not parse, did nothing and may hold any prose."""
-    return call.tool != Submit.name and arguments_used(call) is not None
+    is_our_submit = call.tool == Submit.name and call.answered_by == "harness"
+    return not is_our_submit and arguments_used(call) is not None
 
 
 def _known(call: ToolCall) -> dict[str, Any]:
@@ -105,6 +106,10 @@ def _repeats_the_diff(arguments: Mapping[str, Any], in_diff: Mapping[str, bytes]
 
 
 def _output(call: ToolCall) -> str:
+    if call.answered_by is None:
+        return "(None came back, so the call may not have run.)"
+    if call.answered_by == "agent":
+        return f"(As the agent program reported it, unchecked:)\n{call.output}"
     # The refusal of an unknown argument quotes its name.
     if call.failed and len(_known(call)) < sum(v is not None for v in call.args.values()):
         return "Error: the call failed."

@@ -18,7 +18,7 @@ async def with_hints(
 ) -> Score:
     judged = zip(judge.criteria, verdicts, strict=True)
     failed = [c for c, verdict in judged if c.hint and c.fails_at(verdict.value)]
-    acted = [number for number, turn in enumerate(attempt.episode.turns) if not turn.is_summary]
+    acted = [number for number, turn in attempt.episode.turns_in_time if not turn.is_summary]
     if not (failed and acted):
         return score
     try:
