@@ -37,7 +37,7 @@ def _trajectory(source: Source, row: EpisodeRow, episode: Episode) -> Json:
         name="envfarm",
         version=source.facts.versions.get("envfarm", "unknown"),
         model_name=argument if kind in _NAMES_A_MODEL else None,
-        tool_definitions=episode.contexts[0].tools,
+        tool_definitions=portable(episode.contexts[0].tools),
         extra=_given(policy=source.config.policy),
     )
     prompts = (step.get("metrics", {}).get("prompt_tokens", 0) for step in steps)
@@ -79,15 +79,24 @@ def _shown(context: Context) -> list[Json]:
 def _opening(context: Context) -> Iterator[Json]:
     for message in _shown(context):
         step = {"source": _SOURCES.get(message["role"], "system"), "message": message["content"]}
-        yield step | _given(is_copied_context=message["role"] in ("assistant", "tool"))
+        is_copied = message["role"] in ("assistant", "tool")
+        yield step | _given(is_copied_context=is_copied, extra=_beyond_text(message))
+
+
+def _beyond_text(message: Json) -> Json:
+    """An agent program's history has calls, which are not steps that the model took."""
+    return {key: value for key, value in message.items() if key not in ("role", "content")}
 
 
 def _boundary(context: Context, first: Context) -> Json:
     """By the format's convention, its observation is all that later steps know of earlier ones."""
     extra: Json = {"context_management": {"type": "compaction", "boundary": "replace"}}
     if context.tools != first.tools:
-        extra["tool_definitions"] = context.tools
-    results = [{"content": m["content"], "extra": {"role": m["role"]}} for m in _shown(context)]
+        extra["tool_definitions"] = portable(context.tools)
+    results = [
+        {"content": message["content"], "extra": {"role": message["role"], **_beyond_text(message)}}
+        for message in _shown(context)
+    ]
     return {
         "source": "system",
         "message": "A new context begins.",
@@ -103,13 +112,13 @@ def _action(number: int, turn: Turn) -> Json:
         for id_, call in calls.items()
         if is_a_call(call)
     ]
+    results = [_result(id_, call) for id_, call in calls.items() if call.answered_by]
+    in_time = {} if turn.request is None else {"request": turn.request}
     return {
         "source": "agent",
         "message": turn.text,
-        **_given(
-            tool_calls=made, observation=_given(results=[*map(_result, calls, calls.values())])
-        ),
-        "extra": {"turn": number, **_given(is_summary=turn.is_summary)},
+        **_given(tool_calls=made, observation=_given(results=results)),
+        "extra": {"turn": number, **in_time, **_given(is_summary=turn.is_summary)},
     }
 
 

@@ -39,7 +39,8 @@ def _messages(
 ) -> Iterator[Message]:
     if context.system:
         yield {"role": "system", "content": context.system}
-    yield from context.opening
+    # An agent program may have changed these, or made them up.
+    yield from (m | {"weight": 0} if m["role"] == "assistant" else m for m in context.opening)
     heard: list[Message] = []
     for number, turn in turns:
         if turn.is_summary:
@@ -60,14 +61,20 @@ def _exchange(number: int, turn: Turn, has_tokens: bool) -> tuple[Message, list[
     if turn.reasoning:
         said["reasoning_content"] = turn.reasoning
     for place, call in enumerate(turn.tool_calls):
-        heard.append({"role": "tool", "content": call.output})
-        # A token-level policy's malformed call is in its text. An API's is echoed, but empty.
-        if is_a_call(call) or not has_tokens:
-            id_ = heard[-1]["tool_call_id"] = call_id(number, place)
+        output = {"role": "tool", "content": call.output}
+        # A malformed call is in the text, but for an API's in our harness, which is echoed empty.
+        if is_a_call(call) or not (has_tokens or turn.request is not None):
+            id_ = output["tool_call_id"] = call_id(number, place)
             said.setdefault("tool_calls", []).append(_call(id_, call))
+        heard += [output] if call.answered_by else []
     if turn.feedback:
         heard.append({"role": "user", "content": turn.feedback})
-    return said, heard
+    return said, heard if turn.heard is None else [_with_id(number, m) for m in turn.heard]
+
+
+def _with_id(number: int, message: Message) -> Message:
+    rest = {key: value for key, value in message.items() if key != "call"}
+    return rest | ({"tool_call_id": call_id(number, message["call"])} if "call" in message else {})
 
 
 def _call(id_: str, call: ToolCall) -> dict[str, Any]:

@@ -78,6 +78,8 @@ class _Message(BaseModel):
     content: _Text = ""
     reasoning_content: _Text | None = None
     tool_calls: list[_ToolCall] | None = None
+    weight: Literal[0, 1] | None = None
+    """An assistant's message with 0 is only context."""
 
     @field_validator("content", mode="before")
     @classmethod

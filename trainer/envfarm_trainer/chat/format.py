@@ -114,7 +114,7 @@ class ChatFormat:
             context = self._follow_up(heard) if ids else self.opening(heard, tools)
             turn = [*self._encode_turn(self._turn_text(message)), self.end_of_turn]
             ids += context + turn
-            mask += [False] * len(context) + [True] * len(turn)
+            mask += [False] * len(context) + [message.get("weight") != 0] * len(turn)
             heard = []
         return ids, mask
 
