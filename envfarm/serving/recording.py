@@ -97,14 +97,24 @@ class Recording:
             self._strands.overhear(history)
             self._end(stop)
             self._refuse_if_ended()
-        if strand := self._strands.continued_by(history):
-            messages = history.heard_after(strand.exchanges[-1])
-        else:
-            thread = self._policy.thread(self._limits.tokens)
-            strand, messages = Strand(thread, history.messages, history.tools), [*history.messages]
         seed = self._seed_for(history)
         decoding = replace(request.decoding, temperature=None, top_p=None, seed=seed)
-        request = replace(request, messages=messages, tools=history.tools, decoding=decoding)
+        request = replace(
+            request, messages=history.messages, tools=history.tools, decoding=decoding
+        )
+        if strand := self._strands.continued_by(history):
+            try:
+                heard = history.heard_after(strand.exchanges[-1])
+                return await self._grow(strand, history, replace(request, messages=heard))
+            except Refusal as refusal:
+                # Without the reasoning that the agent has dropped, its messages may well fit.
+                has_reasoned = any(exchange.reply.reasoning for exchange in strand.exchanges)
+                if not (refusal.code == CONTEXT_FULL and has_reasoned):
+                    raise
+        strand = Strand(self._policy.thread(self._limits.tokens), history.messages, history.tools)
+        return await self._grow(strand, history, request)
+
+    async def _grow(self, strand: Strand, history: History, request: ChatRequest) -> Response:
         draft, before = await self._draft(strand, request), strand.thread.tokens
         self._strands.add(strand, history, draft)
         self._tokens += strand.thread.tokens - before

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from envfarm.policy.protocol import Reply
-from envfarm.policy.responder import Message
+from envfarm.policy.responder import Message, Refusal
 from envfarm.policy.threads import Draft, Thread, arguments_of, in_call_order
 
 
@@ -158,7 +158,9 @@ def _call(call: dict[str, Any]) -> list[Any]:
     try:
         return [call["function"]["name"], _canonical(arguments_of(call))]
     except ValueError:
-        return [call["function"]["name"], None, call["function"]["arguments"]]
+        raise Refusal(
+            "A tool call's arguments should be one JSON object.", param="messages"
+        ) from None
 
 
 def _canonical(arguments: dict[str, Any]) -> str:
