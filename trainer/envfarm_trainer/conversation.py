@@ -1,48 +1,25 @@
 """One rollout's tokens. A context only grows, and a turn is added to it whole or not at all."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from random import Random
 
-from envfarm.episode import Routes, Segment
+from envfarm.episode import Segment
 from envfarm.policy.protocol import Prompt, Reply
 from envfarm.policy.window import Window
 from envfarm_trainer.completion import Completion
 from envfarm_trainer.source import TokenSource
+from envfarm_trainer.tape import Tape
 
-_TURN_TOKENS = 1024
+TURN_TOKENS = 1024
 # A turn that was cut off is closed before the request, which may take a token or two more.
 _CLOSING_TOKENS = 2
 
 
 @dataclass
-class _Context:
-    instruction: str
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
-    routes: bytearray = field(default_factory=bytearray)
+class _Context(Tape):
+    instruction: str = ""
     called_tools: bool = False
-
-    def add(self, heard: list[int], turn: Completion) -> None:
-        self.token_ids += heard + turn.token_ids
-        self.logprobs += [0.0] * len(heard) + turn.logprobs
-        self.versions += [-1] * len(heard) + turn.versions
-        self.routes += turn.routes
-
-    def segment(self, temperature: float, layers: int) -> Segment:
-        routes = None
-        if layers:
-            top_k = len(self.routes) // (2 * layers * (len(self.token_ids) - 1))
-            routes = Routes(layers=layers, top_k=top_k, data=bytes(self.routes))
-        return Segment(
-            token_ids=self.token_ids,
-            loss_mask=[version >= 0 for version in self.versions],
-            logprobs=self.logprobs,
-            versions=self.versions,
-            temperature=temperature,
-            routes=routes,
-        )
 
 
 class TokenConversation:
@@ -53,7 +30,7 @@ class TokenConversation:
         self._key = object()
         self._window: Window | None = None
         self._ended: list[Segment] = []
-        self._context = _Context(prompt.task.instruction)
+        self._context = _Context(instruction=prompt.task.instruction)
 
     async def reply(self, results: Sequence[str]) -> Reply:
         context, window = self._context, await self._measured_window()
@@ -73,20 +50,14 @@ class TokenConversation:
         return await self._take_turn(heard, room, with_calls=False)
 
     def restart(self, instruction: str) -> None:
-        self._ended += self._open_segment()
-        self._context = _Context(instruction)
+        self._ended += self._context.segments(self._source)
+        self._context = _Context(instruction=instruction)
 
     def close(self) -> None:
         self._source.release(self._key)
 
     def segments(self) -> list[Segment]:
-        return self._ended + self._open_segment()
-
-    def _open_segment(self) -> list[Segment]:
-        source, context = self._source, self._context
-        if not context.token_ids:
-            return []
-        return [context.segment(source.sampling.temperature, source.routed_layers)]
+        return self._ended + self._context.segments(self._source)
 
     async def _take_turn(self, heard: list[int], room: int, with_calls: bool) -> Reply:
         source, context = self._source, self._context
@@ -94,7 +65,7 @@ class TokenConversation:
             context=context.token_ids + heard,
             max_tokens=room,
             random=self._random,
-            routed=max(len(context.token_ids) - 1, 0),
+            routed=context.routed,
             rollout=self._key,
         )
         await source.complete(turn)
@@ -107,7 +78,7 @@ class TokenConversation:
     async def _measured_window(self) -> Window:
         if self._window is None:
             source, prompt = self._source, self._prompt
-            turn_tokens = source.sampling.turn_tokens or _TURN_TOKENS
+            turn_tokens = source.sampling.turn_tokens or TURN_TOKENS
             window = Window(source.context_tokens(prompt.max_tokens), turn_tokens)
             if request := prompt.summary_request:
                 asked = await source.call(self._follow, source.chat.end_of_turn, "user", [request])
