@@ -11,6 +11,7 @@ from envfarm.config import Sampling
 from envfarm_trainer import models
 from envfarm_trainer.chat import ChatFormat
 from envfarm_trainer.completion import Completion
+from envfarm_trainer.decoding import shaping
 from envfarm_trainer.decoding.choice import choose, steady_tokens
 from envfarm_trainer.routers import Routers
 from envfarm_trainer.weights import Staged, Weights
@@ -35,6 +36,7 @@ class Engine:
         self.weights = Weights(self._model)
         self._version = 0
         self.routed_layers = len(routers)
+        self.vocabulary: int = self._model.config.get_text_config().vocab_size
         self._shut_down = False
         for module in self._model.modules():
             if isinstance(module, GradientCheckpointingLayer):  # The base of every decoder layer.
@@ -71,17 +73,29 @@ class Engine:
             raise
 
     def _sample(self, logits: Tensor, completions: Sequence[Completion]) -> None:
-        logprobs = (logits.float() / self._temperature).log_softmax(-1)
+        logprobs = shaping.tempered(logits.float(), completions, self._temperature).log_softmax(-1)
+        chances = logprobs.double().exp()
+        for row, completion in enumerate(completions):
+            if shaping.is_narrowed(completion):
+                chances[row] = shaping.narrowed(logprobs[row], completion)
         # One draw a token from the row's own generator: its neighbours cannot change what it gets.
-        cumulative = logprobs.double().exp().cumsum(-1)
+        cumulative = chances.cumsum(-1)
         draws = cumulative.new_tensor([[each.random.random()] for each in completions])
         tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)
         chosen = logprobs.gather(1, tokens.clamp_(max=logits.shape[1] - 1))
         sampled = torch.cat([tokens.double(), chosen.double()], dim=1).tolist()
         if not all(isfinite(logprob) for _, logprob in sampled):
             raise FloatingPointError("the model's logits are not finite")
-        for completion, (token, logprob) in zip(completions, sampled, strict=True):
+        for row, (completion, (token, logprob)) in enumerate(
+            zip(completions, sampled, strict=True)
+        ):
             completion.token_ids.append(int(token))
             completion.logprobs.append(logprob)
             completion.versions.append(self._version)
             completion.stopped = completion.token_ids[-1] in self._stops
+            if completion.alternatives:
+                completion.likeliest.append(shaping.likeliest(logprobs[row], completion))
+            if matcher := completion.matcher:
+                if not completion.stopped:
+                    matcher.consume_token(int(token))
+                completion.cut = matcher.is_error()

@@ -27,11 +27,14 @@ _GATHER_SECONDS = 0.03
 
 
 class Sampler:
+    embedded = True
+
     def __init__(self, engine: "Engine", thread: WorkerThread, sampling: Sampling) -> None:
         self.engine = engine
         self.sampling = sampling
         self.chat = engine.chat
         self.routed_layers = engine.routed_layers
+        self.vocabulary = engine.vocabulary
         self._thread = thread
         self._waiting: dict[Completion, asyncio.Future[None]] = {}
         self._rollouts: set[Hashable] = set()
@@ -82,11 +85,22 @@ class Sampler:
                     await self.call(self.engine.step, batch, released)
                 except PolicyError as error:
                     self._settle(batch, error)
+                self._report(batch)
                 self._settle([completion for completion in batch if completion.done])
+
+    def _report(self, batch: list[Completion]) -> None:
+        for completion in batch:
+            if completion.on_tokens and completion.token_ids and completion in self._waiting:
+                try:
+                    completion.on_tokens()
+                except Exception as error:  # It must not end the loop that all turns wait on.
+                    self._settle([completion], error)
 
     async def _gather(self) -> None:
         """Waits for a turn, and then briefly for the other rollouts that are under way."""
         await self._until(lambda: bool(self._waiting))
+        if any(completion.urgent for completion in self._waiting):
+            return
         company = min(len(self._rollouts), self.sampling.batch_size)
         with suppress(TimeoutError):
             async with asyncio.timeout(_GATHER_SECONDS):
@@ -97,7 +111,7 @@ class Sampler:
             self._arrived.clear()
             await self._arrived.wait()
 
-    def _settle(self, completions: list[Completion], error: PolicyError | None = None) -> None:
+    def _settle(self, completions: list[Completion], error: Exception | None = None) -> None:
         for completion in completions:
             finished = self._waiting.pop(completion, None)
             if finished is None or finished.cancelled():

@@ -27,6 +27,14 @@ class TokenSource(Protocol):
     def routed_layers(self) -> int:
         """0 if completions get no routes."""
 
+    @property
+    def vocabulary(self) -> int:
+        """The model takes the ids below this."""
+
+    @property
+    def embedded(self) -> bool:
+        """Only then may a completion have a `matcher` or `alternatives`."""
+
     def context_tokens(self, at_most: int) -> int: ...
 
     async def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

@@ -46,6 +46,8 @@ class ChatFormat:
         self._closers = {self.end_of_turn, template.controls.get(_END_OF_MESSAGE, self.end_of_turn)}
         self.stops: frozenset[int] = frozenset({*self._closers, tokenizer.eos_token_id} - {None})
         """The tokens that end a turn."""
+        self.tokenizer, self.syntax = tokenizer, style.syntax
+        self.opens_reasoning = self._prompted_tag == THINK
 
     def opening(self, messages: Sequence[Message], tools: Tools = ()) -> list[int]:
         """Everything before the first sampled token. Control tokens in the input stay text."""
@@ -94,8 +96,7 @@ class ChatFormat:
 
     def read(self, ids: list[int], with_calls: bool = True) -> Reply:
         """A turn's text, reasoning and calls, from its ids without the stop token."""
-        thinking = self._prompted_tag == THINK
-        return toolcalls.parse(self.decode(ids), self._style.syntax, thinking, with_calls)
+        return toolcalls.parse(self.decode(ids), self.syntax, self.opens_reasoning, with_calls)
 
     def decode(self, ids: list[int]) -> str:
         return self._template.decode(ids)

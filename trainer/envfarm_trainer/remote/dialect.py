@@ -22,7 +22,6 @@ T = TypeVar("T")
 # Sent with each request, as a server may have defaults of its own for what is left out.
 UNSHAPED = {
     "n": 1,
-    "top_p": 1.0,
     "min_p": 0.0,
     "repetition_penalty": 1.0,
     "frequency_penalty": 0.0,
@@ -61,6 +60,7 @@ class Ask:
     routed: int = 0
     """How many leading tokens need no routes."""
     alternatives: int = 0
+    top_p: float = 1.0
 
     @property
     def max_bytes(self) -> int:

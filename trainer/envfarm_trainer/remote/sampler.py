@@ -22,9 +22,13 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _LONGEST_WAIT_SECONDS = 120.0
+# Pieces grow from the first size to the second: an early first token, and then few requests.
+_PIECE_TOKENS = (2, 32)
 
 
 class RemoteSampler:
+    embedded = False
+
     def __init__(
         self, pool: Pool, model: "Model", thread: WorkerThread, sampling: Sampling
     ) -> None:
@@ -32,6 +36,7 @@ class RemoteSampler:
         self.sampling = sampling
         self.chat = model.chat
         self.routed_layers = len(model.routing.routed_layers) if model.routing else 0
+        self.vocabulary = model.vocabulary
         self._model = model
         self._thread = thread
 
@@ -74,10 +79,17 @@ class RemoteSampler:
                     raise PolicyError(f"{home.fault} (a turn lost its engine {losses} times)")
 
     def _ask(self, completion: Completion) -> Ask:
+        room, temperature = (
+            completion.max_tokens - len(completion.token_ids),
+            completion.temperature,
+        )
+        if completion.in_pieces:
+            room = min(room, max(len(completion.token_ids), _PIECE_TOKENS[0]), _PIECE_TOKENS[1])
         return Ask(
             prompt=completion.context + completion.token_ids,
-            max_tokens=completion.max_tokens - len(completion.token_ids),
-            temperature=self.sampling.temperature,
+            max_tokens=room,
+            temperature=self.sampling.temperature if temperature is None else temperature,
+            top_p=completion.top_p,
             seed=completion.random.getrandbits(31),
             vocabulary=self._model.vocabulary,
             stops=self._model.stops,
@@ -93,6 +105,8 @@ class RemoteSampler:
         if sample.routes:
             completion.routes += sample.routes
             completion.routed = len(ask.prompt) + len(sample.token_ids) - 1
+        if completion.on_tokens:
+            completion.on_tokens()
 
     async def _wait_after(self, fault: Fault, failures: int) -> None:
         if failures > self.sampling.engine.retries:

@@ -95,6 +95,7 @@ class Sglang(Dialect):
         settings = {
             "max_new_tokens": ask.max_tokens,
             "temperature": ask.temperature,
+            "top_p": ask.top_p,
             "sampling_seed": ask.seed,
             "stop_token_ids": sorted(ask.stops),
             "ignore_eos": not ask.stops,

@@ -93,6 +93,7 @@ class Vllm(Dialect):
         settings = {
             "max_tokens": ask.max_tokens,
             "temperature": ask.temperature,
+            "top_p": ask.top_p,
             "seed": ask.seed,
             "stop_token_ids": sorted(ask.stops),
             "ignore_eos": not ask.stops,

@@ -1,0 +1,1 @@
+"""Answers a client's requests from sampled tokens, and follows a weight store meanwhile."""
