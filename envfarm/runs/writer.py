@@ -74,8 +74,16 @@ class RunWriter:
             self._run["pruned"] = True
         try:
             self._claim()
-        except OSError as error:
-            raise unreadable(path, error) from None
+        except BaseException as error:
+            self.let_go()
+            if isinstance(error, OSError):
+                raise unreadable(path, error) from None
+            raise
+
+    def let_go(self) -> None:
+        """For a run that never reaches `finish`. A notebook keeps the traceback, and so this."""
+        if hasattr(self, "_lock"):
+            self._lock.release()
 
     def _claim(self) -> None:
         self._refuse_if_taken()
