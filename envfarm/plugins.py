@@ -4,6 +4,8 @@ import hashlib
 import os
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
@@ -85,15 +87,34 @@ def describe_crash(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}{place}"
 
 
+@contextmanager
+def forgetting_files() -> Iterator[None]:
+    """Files that are first imported in the block are read afresh after it."""
+    modules, folders = set(sys.modules), set(sys.path)
+    try:
+        yield
+    finally:
+        for name in set(sys.modules) - modules:
+            if name.startswith(_FILE_MODULE):
+                folder = str(Path(sys.modules.pop(name).__file__ or "").resolve().parent)
+                if folder not in folders and folder in sys.path:
+                    sys.path.remove(folder)
+
+
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"{path}: no such file")
+    # To import the running script again would run all of it again.
+    main = sys.modules["__main__"]
+    if (script := getattr(main, "__file__", None)) and Path(script).resolve() == path.resolve():
+        return main
     name = f"{_FILE_MODULE}{hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]}"
     if name not in sys.modules:
         spec = spec_from_file_location(name, path)
         assert spec and spec.loader
         # As for a script, the files beside it can be imported.
-        sys.path.append(str(path.resolve().parent))
+        if (folder := str(path.resolve().parent)) not in sys.path:
+            sys.path.append(folder)
         # Dataclasses and pydantic look the module up while it is still running.
         sys.modules[name] = module_from_spec(spec)
         try:
