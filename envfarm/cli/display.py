@@ -1,11 +1,13 @@
-"""Progress on stderr: live bars on a terminal, plain lines in a log.
+"""Progress on stderr: live bars on a terminal, plain lines in a log or a notebook.
 
 Both are drawn by their own thread, so they go on while the event loop is busy.
 """
 
 import logging
+import sys
 import threading
 import time
+from contextvars import ContextVar
 from typing import Self
 
 from rich.console import Console
@@ -19,6 +21,8 @@ from envfarm.controller.progress import Progress, Stage
 
 _HEARTBEAT_SECONDS = 5
 
+_own: ContextVar["Display"] = ContextVar("the display of the run that this code works for")
+
 
 class Display(logging.Handler):
     def __init__(self, progress: Progress) -> None:
@@ -27,6 +31,7 @@ class Display(logging.Handler):
         self._console = Console(stderr=True, soft_wrap=True)
         self._started = self._last_line = time.monotonic()
         self._stopped = threading.Event()
+        self._passing_width = 0
         self._live = Live(console=self._console, get_renderable=self._bars, transient=True)
 
     @property
@@ -37,6 +42,7 @@ class Display(logging.Handler):
         logger = logging.getLogger("envfarm")
         logger.setLevel(logging.INFO)
         logger.addHandler(self)
+        self._token = _own.set(self)
         if self._console.is_interactive:
             self._live.start()
         else:
@@ -47,20 +53,34 @@ class Display(logging.Handler):
         logging.getLogger("envfarm").removeHandler(self)
         self._stopped.set()
         self._live.stop()
+        _own.reset(self._token)
+        if self._passing_width:
+            self._overwrite("", is_passing=True)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._line(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else "")
+        if _own.get(self) is self:
+            self._line(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else "")
 
-    def _line(self, message: str, style: str = "") -> None:
+    def _line(self, message: str, style: str = "", is_passing: bool = False) -> None:
         self._last_line = time.monotonic()
         stamp = (f"[{duration(self.seconds)}] ", "dim")
-        self._console.print(Text.assemble(stamp, (printable(message[:1000]), style)))
+        line = Text.assemble(stamp, (printable(message[:1000]), style))
+        if self._console.is_jupyter:
+            self._overwrite(line.plain, is_passing)
+        else:
+            self._console.print(line)
+
+    def _overwrite(self, line: str, is_passing: bool) -> None:
+        """In a notebook, rich would make a block of HTML of each line, and hours would fill it."""
+        sys.stderr.write(line.ljust(self._passing_width) + ("\r" if is_passing else "\n"))
+        sys.stderr.flush()
+        self._passing_width = len(line) if is_passing else 0
 
     def _beat(self) -> None:
         while not self._stopped.wait(0.5):
             if time.monotonic() - self._last_line >= _HEARTBEAT_SECONDS:
                 parts = [f"{s.name} {_counts(s)}".strip() for s in self._progress.stages]
-                self._line("; ".join([*(parts or ["working"]), *self._vms()]))
+                self._line("; ".join([*(parts or ["working"]), *self._vms()]), is_passing=True)
 
     def _bars(self) -> Table:
         table = Table.grid(padding=(0, 1))
