@@ -49,6 +49,11 @@ def parse_assignment(text: str) -> Override:
         return Override("--set", key, value)
 
 
+def overrides_in(table: dict[str, Any], place: str) -> list[Override]:
+    """A whole config that is in no file, so its paths are relative to the current folder."""
+    return [Override(place, key, value) for key, value in _anchored(table, Path()).items()]
+
+
 def load_config(model: type[ModelT], file: Path | None, overrides: Sequence[Override]) -> ModelT:
     """A path in the file is relative to the file. A path in a flag is relative to the shell."""
     data = _anchored(read_toml(file), file.parent) if file else {}
