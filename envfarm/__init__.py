@@ -8,18 +8,24 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from envfarm.authoring.hack import Hack
+    from envfarm.env.blocking import BlockingEnv
+    from envfarm.env.env import Env
     from envfarm.episode import Check, Hint, Score
-    from envfarm.errors import FarmError, GuestError, InputError
+    from envfarm.errors import EnvfarmError, FarmError, GuestError, InputError
     from envfarm.farm.farm import Farm
     from envfarm.formats.task_set import TaskSet
     from envfarm.grading.attempt import Attempt
     from envfarm.grading.grader import Grader
     from envfarm.harness.tool import Tool, ToolContext, ToolError
+    from envfarm.library.running import run
     from envfarm.task import Task
 
 __all__ = [
     "Attempt",
+    "BlockingEnv",
     "Check",
+    "Env",
+    "EnvfarmError",
     "Farm",
     "FarmError",
     "Grader",
@@ -33,11 +39,15 @@ __all__ = [
     "Tool",
     "ToolContext",
     "ToolError",
+    "run",
 ]
 
 _MODULES = {
     "Attempt": "grading.attempt",
+    "BlockingEnv": "env.blocking",
     "Check": "episode",
+    "Env": "env.env",
+    "EnvfarmError": "errors",
     "Farm": "farm.farm",
     "FarmError": "errors",
     "Grader": "grading.grader",
@@ -51,6 +61,7 @@ _MODULES = {
     "Tool": "harness.tool",
     "ToolContext": "harness.tool",
     "ToolError": "harness.tool",
+    "run": "library.running",
 }
 
 if not TYPE_CHECKING:

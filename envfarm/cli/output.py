@@ -35,7 +35,7 @@ def reporting(as_json: bool) -> Iterator[Fields]:
         error = _error_in(ending)
         raise
     finally:
-        print_json({"format": _FORMAT, "error": error} | fields, stdout)
+        print_json(as_printed(fields, error), stdout)
 
 
 def take_stdout() -> TextIO:
@@ -48,9 +48,17 @@ def take_stdout() -> TextIO:
 
 
 def print_json(value: object, stdout: TextIO) -> None:
-    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
     with stdout:
-        print(json.dumps(finite, indent=2), file=stdout)
+        print(json.dumps(_finite(value), indent=2), file=stdout)
+
+
+def as_printed(fields: Fields, error: str | None = None) -> Fields:
+    printed: Fields = _finite({"format": _FORMAT, "error": error} | fields)
+    return printed
+
+
+def _finite(value: object) -> Any:
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)
 
 
 def by_cause(counts: Counter[str]) -> list[Fields]:

@@ -2,8 +2,10 @@
 
 import os
 import shlex
+import sys
+from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, TextIO, TypeVar
 
 import typer
 
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
     from envfarm.formats.config_file import Override
 
 _POLICY_HELP = "oracle, noop, script:FILE, openai:MODEL, hf:NAME_OR_DIR, vllm:URL or sglang:URL."
+
+T = TypeVar("T")
 
 
 def run(
@@ -39,6 +43,7 @@ def run(
 ) -> None:
     """Evaluate or train a policy. With no config and no --tasks, run the training demo."""
     leave_to_the_first_process()
+    from envfarm.cli.interrupts import run_until_signal
     from envfarm.formats.config_file import overrides_from
     from envfarm.policy.loading import refuse_untrainable
 
@@ -55,7 +60,7 @@ def run(
             # Before the config is checked, which would first ask for a larger group.
             refuse_untrainable(policy)
         settings = _settings(config, overrides_from(flags, assignments or []), resume)
-        raise typer.Exit(_run(settings, resume, fields))
+        raise typer.Exit(carry_out(settings, resume, run_until_signal, fields, sys.stdout))
 
 
 def _settings(config: Path | None, overrides: list["Override"], resume: bool) -> "RunConfig":
@@ -92,9 +97,15 @@ def _stored_config(overrides: list["Override"]) -> list["Override"]:
     return []
 
 
-def _run(config: "RunConfig", resume: bool, fields: Fields) -> int:
+def carry_out(
+    config: "RunConfig",
+    resume: bool,
+    drive: Callable[[Coroutine[Any, Any, None]], T],
+    fields: Fields,
+    report: TextIO,
+) -> T:
+    """`drive` runs a coroutine. However it ends, the summary goes in `fields` and to `report`."""
     from envfarm.cli.display import Display
-    from envfarm.cli.interrupts import run_until_signal
     from envfarm.cli.report import render
     from envfarm.controller.plan import begin_plan
     from envfarm.controller.progress import Progress
@@ -117,16 +128,22 @@ def _run(config: "RunConfig", resume: bool, fields: Fields) -> int:
                 with progress.stage("reading the run"):
                     writer = ResumedWriter(path, config)
                 if writer.outcome:
-                    return run_until_signal(send_finished_run(config.tracking, path))
+                    return drive(send_finished_run(config.tracking, path))
             with progress.stage("reading the tasks"):
                 plan, intake = begin_plan(config)
             writer = writer or RunWriter(path, config)
-            return run_until_signal(execute(plan, intake, writer, progress))
+            return drive(execute(plan, intake, writer, progress))
     finally:
+        if writer:
+            writer.let_go()
         if writer and writer.outcome:
             summary = summarise(path)
             fields |= {"run": str(path), "status": writer.outcome} | summary.as_json()
+            parts = []
             if summary.statuses or writer.outcome == "stopped":
-                print(f"\n{render(summary, summary.wall_seconds or display.seconds)}")
-                print(f"\nTo read the episodes: envfarm view {printable(shlex.quote(str(path)))}")
-            print(f"\nRun {writer.outcome}: {printable(str(path))}")
+                parts = [
+                    render(summary, summary.wall_seconds or display.seconds),
+                    f"To read the episodes: envfarm view {printable(shlex.quote(str(path)))}",
+                ]
+            for part in (*parts, f"Run {writer.outcome}: {printable(str(path))}"):
+                print(f"\n{part}", file=report)

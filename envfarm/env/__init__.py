@@ -1,0 +1,1 @@
+"""reset, step and grade, for a trainer that is not ours."""

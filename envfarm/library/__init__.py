@@ -1,0 +1,1 @@
+"""`envfarm.run`: the `run` command, inside a process that is not ours."""
