@@ -91,7 +91,13 @@ def read_compose(
     path: Path, folder: Path, variables: Mapping[str, str], mounts: Collection[str] = ()
 ) -> Container:
     """`variables` and `mounts` are those that the format's own harness provides."""
-    document = read_yaml(path, folder)
+    return compose_container(read_yaml(path, folder), path, variables, mounts)
+
+
+def compose_container(
+    document: Any, path: Path, variables: Mapping[str, str], mounts: Collection[str] = ()
+) -> Container:
+    """`path` is named in errors, and build contexts start at its folder."""
     if isinstance(services := isinstance(document, dict) and document.get("services"), dict):
         _refuse_several(path, services)
     [(name, keys)] = validate(_File, document, path).services.items() or [("main", {})]
