@@ -36,3 +36,10 @@ async def shared_farm(config: FarmConfig) -> Farm:
         _keepers[key] = _Keeper(config)
         _keepers[key].task.add_done_callback(lambda _: _keepers.pop(key))
     return await asyncio.shield(_keepers[key].opened)
+
+
+async def close_shared_farm(config: FarmConfig) -> None:
+    """For a loop that goes on, as a notebook's does. An open farm never reads an image again."""
+    if keeper := _keepers.get((asyncio.get_running_loop(), config)):
+        keeper.task.cancel()
+        await asyncio.wait([keeper.task])
