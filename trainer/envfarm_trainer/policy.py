@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 from envfarm.config import Sampling
 from envfarm.errors import PolicyError
 from envfarm.policy.protocol import Conversation, Feed, Prompt
+from envfarm.policy.threads import Thread
 from envfarm.task import Task
 from envfarm_trainer import preflight
 from envfarm_trainer.conversation import TokenConversation
 from envfarm_trainer.sampler import Sampler
 from envfarm_trainer.store import Store
 from envfarm_trainer.thread import LAYER_SECONDS, WorkerThread
+from envfarm_trainer.token_thread import TokenThread
 
 if TYPE_CHECKING:
     from envfarm_trainer.engine import Engine
@@ -51,6 +53,9 @@ class HfPolicy:
 
     def converse(self, prompt: Prompt) -> Conversation:
         return TokenConversation(self._opened(), prompt)
+
+    def thread(self, max_tokens: int) -> Thread:
+        return TokenThread(self._opened(), max_tokens)
 
     def feed(self) -> Feed:
         return Feed(self._opened().engine.dtype)

@@ -9,6 +9,7 @@ from envfarm.config import Sampling
 from envfarm.errors import InputError, PolicyError
 from envfarm.policy.learning import EngineTrainer
 from envfarm.policy.protocol import Conversation, Feed, Prompt
+from envfarm.policy.threads import Thread
 from envfarm.task import Task
 from envfarm_trainer import preflight
 from envfarm_trainer.conversation import TokenConversation
@@ -25,6 +26,7 @@ from envfarm_trainer.remote.sglang import Sglang
 from envfarm_trainer.remote.vllm import Vllm
 from envfarm_trainer.store import Store
 from envfarm_trainer.thread import LAYER_SECONDS, WorkerThread
+from envfarm_trainer.token_thread import TokenThread
 
 if TYPE_CHECKING:
     from envfarm_trainer.remote.model import Model
@@ -89,6 +91,9 @@ class _RemotePolicy:
 
     def converse(self, prompt: Prompt) -> Conversation:
         return TokenConversation(self._opened(), prompt)
+
+    def thread(self, max_tokens: int) -> Thread:
+        return TokenThread(self._opened(), max_tokens)
 
     def feed(self) -> Feed:
         return Feed(self._sampling.dtype, for_engines=True)
