@@ -77,4 +77,12 @@ def _shown(message: Message) -> Message:
     """Only what a model is shown of it."""
     keys = {"assistant": ("reasoning_content", "tool_calls"), "tool": ("tool_call_id",)}
     more: dict[str, Any] = {k: message[k] for k in keys.get(message["role"], ()) if message.get(k)}
+    if calls := more.get("tool_calls"):
+        more["tool_calls"] = [*map(_with_arguments, calls)]
     return {"role": message["role"], "content": message.get("content") or "", **more}
+
+
+def _with_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """Clients send nothing for a call with none."""
+    function = call["function"]
+    return call | {"function": function | {"arguments": function.get("arguments") or "{}"}}
