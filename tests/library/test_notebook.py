@@ -25,8 +25,8 @@ print(envfarm.run({"tasks": [task], "policy": "noop"}).summary["results"][0]["re
 """
 SLOW = '{"tasks": [task], "policy": "script:calls.jsonl", "out": "slow"}'
 AGAIN = f"""
-open("calls.jsonl", "w").write(open("calls.jsonl").read().replace("500", "6"))
-print(envfarm.run({SLOW} | {{"out": "again"}}).status)
+config = {SLOW}
+print(envfarm.run(config | {{"limits": {{"seconds": 7}}}}, out="again").status)
 """
 STEP = """
 async with envfarm.Env() as env:
