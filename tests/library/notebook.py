@@ -7,9 +7,10 @@ import json
 import sys
 from queue import Empty
 
+import psutil
 from jupyter_client import KernelManager
 
-from leaks import vmms
+from leaks import is_alive, vmms
 
 
 def run_cell(manager, client, code):
@@ -35,7 +36,8 @@ def run_cell(manager, client, code):
         elif kind == "display_data":
             outcome["displays"] += 1
         elif kind == "status" and content["execution_state"] == "idle":
-            return outcome | {"vms": len(vmms(kernel))}
+            children = psutil.Process(kernel).children(recursive=True)
+            return outcome | {"children": sum(map(is_alive, children))}
 
 
 def main():

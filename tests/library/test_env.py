@@ -16,7 +16,7 @@ from envfarm.farm import admission
 from envfarm.policy.protocol import Call
 from leaks import vmms
 from plugins_for_tests import Fixed
-from support import ADD_CASES, FIXED, add_task, plugin, run_episode, shell, until, write
+from support import ADD_CASES, FIXED, add_task, plugin, run_episode, shell, until, wait_for, write
 
 pytestmark = [pytest.mark.vm, pytest.mark.usefixtures("sandboxes")]
 
@@ -242,8 +242,10 @@ def test_a_blocking_episode_outlives_the_thread_that_opened_it():
     with BlockingEnv(PROCESS) as env:
         with ThreadPoolExecutor(2) as pool:
             episodes = list(pool.map(env.reset, [add_task(NEEDS_THE_FIX)] * 2))
+        env.reset(add_task())
         assert episodes[1].step("write_file", FIX).done is False
         assert [result.reward for result in env.grade_group(episodes)] == [0, 1]
+        wait_for(lambda: not vmms(), 20)
     assert not [thread for thread in set(threading.enumerate()) - threads if not thread.daemon]
     assert "envfarm" not in [thread.name for thread in threading.enumerate()]
     episodes[0].close()

@@ -49,7 +49,10 @@ config["midtrain"]["data"] = ["{ROOT}/tasks/bugfix.py:transcripts"]
 config["train"] |= {{"steps": 2, "groups_per_step": 2}}
 tasks = envfarm.TaskSet.load("{ROOT}/tasks/bugfix.py:train")
 config |= {{"tasks": tasks[:8], "heldout": {{"tasks": tasks[8:10]}}, "out": "trained"}}
-print(envfarm.run(config).summary["training"]["steps"], state() == before)
+envfarm.run(config)  # INTERRUPT
+"""
+RESUME = """
+print(envfarm.run(config, resume=True).summary["training"]["steps"], state() == before)
 """
 
 
@@ -57,15 +60,15 @@ def test_a_notebook_evaluates_interrupts_steps_and_trains(tmp_path, monkeypatch)
     write_files(tmp_path, {"calls.jsonl": '{"tool": "shell", "args": {"command": "sleep 500"}}'})
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
-    cells = [EVALUATE, f"envfarm.run({SLOW})  # INTERRUPT", AGAIN, STEP, TRAIN]
+    cells = [EVALUATE, f"envfarm.run({SLOW})  # INTERRUPT", AGAIN, STEP, TRAIN, RESUME]
     driver = Path(__file__).with_name("notebook.py")
     outcomes = json.loads(run_over("jupyter", JUPYTER, driver, *cells, cwd=tmp_path))
-    evaluated, interrupted, again, _, trained = outcomes
-    errors = [None, "KeyboardInterrupt: ", None, None, None]
+    evaluated, interrupted, again, _, _, trained = outcomes
+    errors = [None, "KeyboardInterrupt: ", None, None, "KeyboardInterrupt: ", None]
     assert [outcome["error"] for outcome in outcomes] == errors
-    printed = ["0.5\n", "", "finished\n", "0.5\n0.5\n", "2 True\n"]
+    printed = ["0.5\n", "", "finished\n", "0.5\n0.5\n", "", "2 True\n"]
     assert [outcome["stdout"] for outcome in outcomes] == printed
-    assert not any(outcome["vms"] or outcome["displays"] for outcome in outcomes)
+    assert not any(outcome["children"] or outcome["displays"] for outcome in outcomes)
     assert not any("\x1b" in outcome["stderr"] for outcome in outcomes)
     assert "backend: " in evaluated["stderr"] and "mean reward  0.500" in evaluated["stderr"]
     assert "Run interrupted" in interrupted["stderr"]
@@ -73,4 +76,3 @@ def test_a_notebook_evaluates_interrupts_steps_and_trains(tmp_path, monkeypatch)
     assert "1 VM open\r" in again["stderr"]
     assert "step 2" in trained["stderr"]
     assert [row["step"] for row in read_rows(tmp_path / "trained/metrics.jsonl")] == [1, 2]
-    print(trained["stderr"])
