@@ -183,6 +183,15 @@ class Grade(_Value):
     """The grader asks a model."""
 
 
+class AgentExit(_Value):
+    """How a user's own agent program ended."""
+
+    status: int | None = None
+    """None if it did not exit by itself."""
+    output: str = ""
+    """The start and the end of its stdout and stderr."""
+
+
 class Episode(_Value):
     id: str
     task: str
@@ -193,6 +202,8 @@ class Episode(_Value):
     """Empty if the rollout never began, or its run did not record them."""
     segments: list[Segment] = Field(default_factory=list, repr=False)
     submission: Submission = Field(default_factory=Submission, repr=False)
+    agent: AgentExit | None = None
+    """None on the built-in loop."""
     forfeit: str | None = None
     """Why the policy left nothing that could be graded. The reward is then 0."""
     grades: list[Grade] = Field(default_factory=list)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from io import StringIO
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -22,7 +22,7 @@ from pydantic_core import to_jsonable_python
 
 from envfarm import plugins
 from envfarm.config import Tag, VmDisk, VmMemory
-from envfarm.config.harness import SystemPrompt, ToolList
+from envfarm.config.harness import AgentProgram, SystemPrompt, ToolList
 from envfarm.files import File, Tree, digest
 from envfarm.inputs import Strict, matching
 from envfarm.network_rules import AllowList
@@ -32,7 +32,7 @@ TESTS = "/tests"
 
 TREES = ("workspace", "tests", "solution")
 # So that a task which does not use them keeps its digest.
-_HASHED_IF_SET = ("tools", "system_prompt", "linter")
+_HASHED_IF_SET = ("tools", "system_prompt", "linter", "agent")
 
 Carry = Literal["files", "disk", "live", "machine"]
 _Content = str | bytes | File | Mapping[str, object]
@@ -150,6 +150,7 @@ class TaskSettings(Strict):
     tools: ToolList | None = None
     system_prompt: SystemPrompt | None = None
     linter: ShellCommand | None = None
+    agent: AgentProgram | None = None
 
     @field_validator("tools", mode="before")
     @classmethod
@@ -220,7 +221,13 @@ class Task(TaskSettings):
             tools: Sequence[str | type[BaseModel]] | None = ...,
             system_prompt: str | None = ...,
             linter: str | None = ...,
+            agent: AgentProgram | Mapping[str, str] | None = ...,
         ) -> None: ...
+
+    def with_images(self, change: Callable[[str], str]) -> Self:
+        """With another name for its image, and for its agent's."""
+        agent = self.agent and self.agent.with_image(change)
+        return self.model_copy(update={"image": change(self.image), "agent": agent})
 
     @property
     def digest(self) -> str:

@@ -69,7 +69,7 @@ async def _rebuilt(replay: Replay, progress: Progress) -> AsyncIterator[VM]:
     async with replay.rebuilt(progress) as vm:
         if replay.steps:
             _report_outputs(len(replay.steps), replay.differences)
-        if replay.drift:
+        if replay.drift and (replay.drift.left or not replay.episode.agent):
             _report_workspace(replay.drift)
         _log.info("%s", _whereabouts(replay))
         yield vm

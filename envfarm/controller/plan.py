@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from envfarm import plugins
 from envfarm.config import FarmConfig, RunConfig
+from envfarm.config.harness import AgentProgram
 from envfarm.controller.intake import Intake, together
 from envfarm.controller.midtraining import MidtrainingJob
 from envfarm.errors import InputError
@@ -17,6 +18,8 @@ from envfarm.inputs import naming
 from envfarm.policy.loading import load_policy, refuse_untrainable
 from envfarm.policy.models import Models
 from envfarm.policy.protocol import Policy, TrainablePolicy
+from envfarm.policy.scripted import NoopPolicy
+from envfarm.policy.threads import AgentPolicy
 from envfarm.task import Task
 
 
@@ -53,6 +56,7 @@ def begin_plan(config: RunConfig, needs_models: bool = True) -> tuple[Plan, Inta
             )
     models = Models(config.models)
     harness = Harness(config.harness, models)
+    _check_agent("harness.agent", config.harness.agent, policy)
 
     def check(task: Task) -> None:
         check_task(config.farm, models if needs_models else None, policy, task)
@@ -77,6 +81,7 @@ def check_task(farm: FarmConfig, models: Models | None, policy: Policy | None, t
     """Its `InputError` names the key, for the caller to put the file's name before."""
     with naming("image"):
         check_image(task.image)
+    _check_agent("agent", task.agent, policy)
     if models is None:
         graders_of(task)
     else:
@@ -85,3 +90,12 @@ def check_task(farm: FarmConfig, models: Models | None, policy: Policy | None, t
         raise InputError(f'carry: "live" needs a fork, and {farm.backend} cannot make one')
     if policy:
         policy.check(task)
+
+
+def _check_agent(key: str, agent: AgentProgram | None, policy: Policy | None) -> None:
+    if agent and agent.image:
+        with naming(f"{key}.image"):
+            check_image(agent.image)
+    # A policy with fixed calls plays them on the built-in tools. Any other would do so unnoticed.
+    if agent and policy and not isinstance(policy, AgentPolicy | NoopPolicy):
+        raise InputError(f"{key}: this policy cannot answer an agent program's requests")

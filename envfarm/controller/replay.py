@@ -52,7 +52,9 @@ class Replay:
             check_image(self.task.image)
             self._toolbox = harness.toolbox(self.task)
         self._seconds = self.task.time_limit or config.limits.seconds
-        steps = steps_of(self.episode, is_an_authors(facts, self._row))
+        steps = (
+            () if self.episode.agent else steps_of(self.episode, is_an_authors(facts, self._row))
+        )
         self.steps = [step for step in steps if step.turn < self.turn]
         self.differences: list[Difference] = []
         self.drift: Drift | None = None
@@ -70,7 +72,13 @@ class Replay:
                 f"--turn: should be from 0, the start of {episode.id}, to {count}, its end"
                 f" (got {turn})"
             )
-        if (loss := loss_of(episode)) and turn > loss[0]:
+        if episode.agent:
+            if 0 < turn < count:
+                raise InputError(
+                    f"--turn: {episode.id} was run by an agent program, so only its start and its"
+                    f" submission are known; pass 0 or {count} (got {turn})"
+                )
+        elif (loss := loss_of(episode)) and turn > loss[0]:
             raise InputError(
                 f"{episode.id}: its VM was wrecked in turn {loss[0]}: {loss[1][:200]};"
                 f" pass --turn {loss[0]} for the VM just before"
@@ -84,7 +92,13 @@ class Replay:
             yield f"the task's {part} has changed since the run, so the VM starts otherwise"
         elif self._row.task_digest not in (None, task_digest(self.task)):
             yield "the task has changed since the run, but not its workspace, image or set-up"
-        if self.is_whole and episode.stop is None:
+        if episode.agent and self.is_whole:
+            has_files = episode.stop and not episode.forfeit
+            yield (
+                "an agent program ran this episode, and is not run again: this is the fresh machine"
+                + (" plus the submitted files" if has_files else ", as nothing was submitted")
+            )
+        elif self.is_whole and episode.stop is None:
             yield (
                 f"the episode ended in an error, so its last calls may be missing: {episode.error}"
             )
@@ -150,7 +164,8 @@ class Replay:
         if not (self.is_whole and has_submitted):
             return
         try:
-            has_services = bool(self.task.services)
+            # Nothing else would put an agent program's work there.
+            has_services = bool(self.task.services) and not episode.agent
             self.drift = await reconcile(self._farm, vm, episode.submission, has_services)
         except OSError as error:
             _log.warning("the workspace may differ from the submission: %s", error.strerror)

@@ -14,10 +14,13 @@ from envfarm.farm.originals import starts_as_given, with_originals
 from envfarm.farm.snapshot import Snapshot
 from envfarm.farm.trees import collect_changes, watch_workspace
 from envfarm.farm.vm import VM
+from envfarm.harness.hosting import HostedAgent
 from envfarm.harness.loop import AgentLoop, Asking, blaming_the_engine
 from envfarm.harness.setup import Harness
 from envfarm.harness.summary import SUMMARY_REQUEST
 from envfarm.policy.protocol import Policy, Prompt
+from envfarm.policy.threads import AgentPolicy
+from envfarm.serving.recording import Recording
 from envfarm.task import Task
 
 
@@ -41,15 +44,24 @@ async def roll_out(
     harness = harness or Harness()
     snapshot: Snapshot | None = None
     carried: Snapshot | None = None
-    loop: AgentLoop | None = None
+    loop: AgentLoop | HostedAgent | None = None
     if task.time_limit:
         limits = limits.model_copy(update={"seconds": task.time_limit})
     started = ready = time.monotonic()
     try:
-        async with farm.restore(snapshot := await farm.snapshot(task)) as vm:
+        snapshot, program = await farm.snapshot(task), harness.agent(task, policy)
+        # Graders and originals get the task's snapshot, which has no agent in it.
+        image = program and program.image
+        async with farm.restore(
+            await farm.with_agent(snapshot, image) if image else snapshot
+        ) as vm:
             files_found = await watch_workspace(vm)
             ready = time.monotonic()
-            loop = replace(_new_loop(policy, harness, limits, task, vm, seed), asking=asking)
+            if program and isinstance(policy, AgentPolicy):
+                recording = Recording(policy, limits, seed, asking)
+                loop = HostedAgent(program.command, task.instruction, vm, recording, limits.seconds)
+            else:
+                loop = replace(_new_loop(policy, harness, limits, task, vm, seed), asking=asking)
             await loop.run()
             outcome, carried = await _outcome(loop, task)
         # Only now that the first VM is gone, so that the two cannot deadlock.
@@ -70,6 +82,7 @@ async def roll_out(
         task=task.name,
         turns=loop.turns if loop else [],
         contexts=loop.contexts if loop else [],
+        agent=loop.exit if isinstance(loop, HostedAgent) else None,
         seconds={stage: round(spent, 3) for stage, spent in seconds.items()},
         **outcome,
     )
@@ -97,7 +110,9 @@ def _new_loop(
     return replace(loop, system=prompt.system, summary_request=prompt.summary_request)
 
 
-async def _outcome(loop: AgentLoop, task: Task) -> tuple[dict[str, Any], Snapshot | None]:
+async def _outcome(
+    loop: AgentLoop | HostedAgent, task: Task
+) -> tuple[dict[str, Any], Snapshot | None]:
     stop, carried, carry = loop.stop, None, carry_of(task, loop.vm)
     try:
         # Collecting the changes ends every process.
@@ -113,5 +128,5 @@ async def _outcome(loop: AgentLoop, task: Task) -> tuple[dict[str, Any], Snapsho
     except OSError as error:
         result = {"forfeit": f"the workspace cannot be submitted: {error.strerror}"}
     with blaming_the_engine():
-        segments = loop.conversation.segments()
+        segments = loop.segments()
     return {"status": Status.after(stop), "stop": stop, "segments": segments, **result}, carried

@@ -18,7 +18,7 @@ from weakref import WeakValueDictionary
 
 from envfarm import cache
 from envfarm.errors import FarmError, GuestError, StartError
-from envfarm.farm import provision
+from envfarm.farm import agent_files, provision
 from envfarm.farm.backends.protocol import Backend, Capability, MachineSpec
 from envfarm.farm.context import Context
 from envfarm.farm.images.shelf import Shelf
@@ -94,6 +94,21 @@ class Catalog:
         launch = partial(_stand_by, argv, base.context)
         return replace(base, saved=await self._derive(base.saved, identity, message, None, launch))
 
+    async def with_agent(self, base: Snapshot, name: str) -> Snapshot:
+        if agent_files.overlaps(workspace := base.context.workspace):
+            raise StartError(
+                f"agent.image: {agent_files.FOLDER} overlaps the workspace {workspace}"
+            )
+        source = await self._shelf.source(name)
+        saved = await self._derive(
+            base.saved,
+            (agent_files.FOLDER, source.identity),
+            f"saving a snapshot with the agent from {name} (once)",
+            prepare=partial(agent_files.install, name, source),
+            launch=partial(agent_files.warm, source) if self._saves_processes else _nothing,
+        )
+        return replace(base, saved=saved)
+
     async def close(self) -> None:
         for build in self._building.values():
             build.cancel()
@@ -153,7 +168,7 @@ class Catalog:
             steps: list[Step] = [announce, prepare] if prepare else [announce]
             if self._saves_processes:
                 steps.append(launch)
-            start = partial(self._host.restore, Snapshot(base, park=False))
+            start = partial(self._host.restore, Snapshot(replace(base, relaunch=()), park=False))
             saved = replace(await self._cached(key, base.spec, start, steps), relaunch=relaunch)
             if relaunch:
                 # A service that cannot start fails here, as it does where processes are saved.
@@ -191,6 +206,10 @@ async def _start_task(task: Task, context: Context, vm: VM) -> None:
 
 async def _stand_by(argv: Sequence[str], context: Context, vm: VM) -> None:
     await start_standby(await provision.enter(context, vm), argv, _STEP_SECONDS)
+
+
+async def _nothing(vm: VM) -> None:
+    pass
 
 
 async def _save(vm: VM, folder: Path) -> None:

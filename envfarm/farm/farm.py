@@ -121,6 +121,11 @@ class Farm:
                 snapshot = await catalog.with_workspace(image)
             return await catalog.with_standby(snapshot, standby) if standby else snapshot
 
+    async def with_agent(self, snapshot: Snapshot, image: str) -> Snapshot:
+        """The same machine, with that image's /opt/agent as well. Not public."""
+        with waiting_on_farm():
+            return await self._open.catalog.with_agent(snapshot, image)
+
     def restore(self, snapshot: Snapshot) -> AbstractAsyncContextManager[VM]:
         """A copy-on-write clone with a fresh clock and random state. Waits for room to run it."""
         return self._open.fleet.restore(snapshot)

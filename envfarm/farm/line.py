@@ -7,7 +7,7 @@ import asyncio
 import os
 import time
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -110,7 +110,7 @@ class Line:
             raise OSError(failure.errno, failure.message, *([path] if path else []))
         return result
 
-    async def wait(self, reply: Pending, seconds: float) -> bool:
+    async def wait(self, reply: asyncio.Future[Any], seconds: float) -> bool:
         if reply.done():
             return True
         clock = LoadFreeClock(self.machine.pids)

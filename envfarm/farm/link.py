@@ -88,6 +88,11 @@ class Link:
         async with self.pinned():
             return (await self._send({"op": operation, **arguments}, payload))[1]
 
+    async def attend(self, event: asyncio.Future[Any], seconds: float) -> None:
+        """Lets the guest work, on its CPU slots, until the event or for that long."""
+        async with self._working():
+            await self._line.wait(event, seconds)
+
     def pinned(self) -> AbstractAsyncContextManager[None]:
         """Keeps the VM running, for as long as something outside is connected to it."""
         return self.residence.pinned()

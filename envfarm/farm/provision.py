@@ -41,37 +41,37 @@ async def enter(context: Context, vm: VM) -> VM:
 
 
 async def make_workspace(context: Context, vm: VM) -> None:
-    with _step(None, f"the workspace {context.workspace}"):
+    with step(None, f"the workspace {context.workspace}"):
         await put_workspace(vm := await enter(context, vm), {})
         await hand_over_workspace(vm)
 
 
 async def watch(context: Context, vm: VM) -> None:
-    with _step(None, "the workspace"):
+    with step(None, "the workspace"):
         await watch_workspace(await vm.within(context.with_user(None)))
 
 
 async def set_up(task: Task, context: Context, vm: VM) -> None:
     """As root, so that it can install packages, and make the task's user."""
     vm = await vm.within(context.with_user(None))
-    with _step(task, "workspace"):
+    with step(task, "workspace"):
         await put_workspace(vm, task.workspace)
-    with _step(task, "network.setup"):
+    with step(task, "network.setup"):
         async with temporary_egress(vm.link, task.network.setup) as refusals:
             for number in range(len(task.setup)):
                 await _run_setup(task, number, vm, refusals)
-    with _step(task, "workspace"):
+    with step(task, "workspace"):
         await hand_over_workspace(await enter(context, vm))
 
 
 async def _run_setup(task: Task, number: int, vm: VM, refusals: Sequence[str]) -> None:
-    with _step(task, step := f"setup[{number}]"):
+    with step(task, name := f"setup[{number}]"):
         command = f"exec 2>&1; set -e; {task.setup[number]}"
         result = await vm.exec(command, timeout=task.setup_timeout)
     if result.timed_out or result.exit_code:
         problem = _describe(result, task.setup_timeout)
         causes = "".join(f"; network.setup {refusal}" for refusal in refusals)
-        raise StartError(f"task {task.name}: {step} {problem}{causes}")
+        raise StartError(f"task {task.name}: {name} {problem}{causes}")
 
 
 async def start_services(task: Task, context: Context, vm: VM) -> None:
@@ -79,16 +79,16 @@ async def start_services(task: Task, context: Context, vm: VM) -> None:
     vm = await vm.within(context.with_user(None))
     start = partial(vm.link.call, "start_service", cwd=vm.workspace, env=dict(context.env))
     for service in task.services:
-        with _step(task, step := f"service {service.name}"):
+        with step(task, name := f"service {service.name}"):
             log = f"/var/log/{service.name}.log"
             await start(name=service.name, argv=service.command, log=log)
             if problem := await _await_readiness(service, vm):
                 tail = await vm.exec(["tail", "-c", str(_SHOWN_CHARS), log])
-                raise StartError(f"task {task.name}: {step} {problem}{_tail(tail, 'log')}")
+                raise StartError(f"task {task.name}: {name} {problem}{_tail(tail, 'log')}")
 
 
 @contextmanager
-def _step(task: Task | None, name: str) -> Iterator[None]:
+def step(task: Task | None, name: str) -> Iterator[None]:
     """A guest's `OSError` would otherwise pass for one of the host's cache."""
     where = f"task {task.name}: {name}" if task else name
     try:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from envfarm import plugins
+from envfarm import image_names, plugins
 from envfarm.errors import InputError
 from envfarm.inputs import ModelT, explain, first_fault, read_toml
 
@@ -109,12 +109,16 @@ def _anchor(key: str, value: Any, base: Path) -> Any:
         return [plugins.anchored(tool, base) if isinstance(tool, str) else tool for tool in value]
     if key == "mix" and isinstance(value, list):
         return [_anchor_table(key, p, base) if isinstance(p, dict) else p for p in value]
+    if key == "agent" and isinstance(value, dict):
+        return _anchor_table(key, value, base)
     if not isinstance(value, str) or not value:
         return value
     if "\0" in value:
         raise InputError(f"{key}: has a NUL character")
     if key in _ALWAYS_PATHS or (key == "store" and "://" not in value):
         return os.path.abspath(base / os.path.expanduser(value))
+    if key == "image":
+        return image_names.anchored(value, base)
     if key in _SOMETIMES_PATHS:
         name, colon, rest = value.partition(":")
         if name.endswith(".py") or key == "model":

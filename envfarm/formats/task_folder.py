@@ -20,6 +20,7 @@ SETTINGS = "task.toml"
 INSTRUCTION = "instruction.md"
 
 _SOLVE = "solve.sh"
+_AGENT = "agent"
 _PARTS = (SETTINGS, INSTRUCTION, *TREES)
 _MARKS = (SETTINGS, INSTRUCTION, "task.yaml")
 
@@ -44,10 +45,9 @@ def load_task_folder(folder: Path) -> Task:
     for part in (SETTINGS, INSTRUCTION):
         trees.refuse_a_link_out(folder / part, folder)
     settings = dict(validate(TaskFile, read_toml(folder / SETTINGS), folder / SETTINGS))
-    if (image := image_names.local_path(settings["image"])) and trees.leaves(
-        folder / image, folder
-    ):
-        raise InputError(f"{folder / SETTINGS}: image: leads out of the task's folder; copy it in")
+    _refuse_an_image_outside("image", settings["image"], folder)
+    if (agent := settings["agent"]) and agent.image:
+        _refuse_an_image_outside("agent.image", agent.image, folder)
     instruction = read_text(folder / INSTRUCTION).strip()
     if not instruction:
         raise InputError(f"{folder / INSTRUCTION}: is empty")
@@ -75,6 +75,11 @@ def save_task(task: Task, folder: Path) -> None:
         raise InputError(f"{folder}: {error}; save the task as JSONL") from None
 
 
+def _refuse_an_image_outside(key: str, image: str, folder: Path) -> None:
+    if (path := image_names.local_path(image)) and trees.leaves(folder / path, folder):
+        raise InputError(f"{folder / SETTINGS}: {key}: leads out of the task's folder; copy it in")
+
+
 def _refuse_near_misses(folder: Path) -> None:
     """A misnamed `workspace` would otherwise pass as a task that starts with no files."""
     present = set(os.listdir(folder))
@@ -89,6 +94,8 @@ def _write(task: Task, folder: Path) -> None:
     settings: dict[str, Any] = {"format": task.format, "image": _copy_image(task.image, folder)}
     keys = TaskSettings.model_fields.keys() - settings.keys()
     settings |= task.model_dump(include=keys, exclude_defaults=True)
+    if task.agent and task.agent.image:
+        settings["agent"]["image"] = _copy_agent_image(task.agent.image, folder)
     _copy_plugins(settings, folder)
     for name in TREES:
         trees.write_tree(folder / name, tree := getattr(task, name))
@@ -117,6 +124,15 @@ def _copy_image(image: str, folder: Path) -> str:
     place, skip = (Path(), _PARTS) if (context / SETTINGS).exists() else (Path("image"), ())
     trees.write_tree(folder / place, trees.read_tree(context, context, verbatim=True, skip=skip))
     return image_names.with_path(image, str(place / source.relative_to(context)))
+
+
+def _copy_agent_image(image: str, folder: Path) -> str:
+    """Into a folder of its own, as its files may have the same names as the task's image's."""
+    if image_names.local_path(image) is None:
+        return image
+    (folder / _AGENT).mkdir(exist_ok=True)
+    copy = _copy_image(image, folder / _AGENT)
+    return image_names.with_path(copy, f"{_AGENT}/{image_names.local_path(copy)}")
 
 
 def _copy_plugins(settings: dict[str, Any], folder: Path) -> None:

@@ -166,13 +166,16 @@ def _row(task: Task, base: Path) -> str:
         json.dumps([spec.model_extra for spec in task.graders], allow_nan=False)
     except (TypeError, ValueError) as error:
         raise InputError(f"task '{task.name}': graders: {error}") from None
-    image = task.image
-    if local := image_names.local_path(image):
-        image = image_names.with_path(image, os.path.relpath(local, base))
+    task = task.with_images(lambda image: _relative_image(image, base))
     graders = [g.model_copy(update={"type": _relative(g.type, base)}) for g in task.graders]
     tools = task.tools and [_relative(tool, base) for tool in task.tools]
-    moved = task.model_copy(update={"image": image, "graders": graders, "tools": tools})
+    moved = task.model_copy(update={"graders": graders, "tools": tools})
     return moved.model_dump_json()
+
+
+def _relative_image(image: str, base: Path) -> str:
+    local = image_names.local_path(image)
+    return image_names.with_path(image, os.path.relpath(local, base)) if local else image
 
 
 def _relative(plugin: str, base: Path) -> str:

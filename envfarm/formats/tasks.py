@@ -118,6 +118,6 @@ def _from_folder(folder: Path) -> Placed:
 
 def _anchored(task: Task, base: Path) -> Task:
     graders = [g.model_copy(update={"type": plugins.anchored(g.type, base)}) for g in task.graders]
-    image = image_names.anchored(task.image, base)
+    task = task.with_images(lambda image: image_names.anchored(image, base))
     tools = task.tools and [plugins.anchored(tool, base) for tool in task.tools]
-    return task.model_copy(update={"graders": graders, "image": image, "tools": tools})
+    return task.model_copy(update={"graders": graders, "tools": tools})

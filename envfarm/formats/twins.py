@@ -10,10 +10,10 @@ from envfarm.task import Task
 
 def problem_digest(task: Task) -> str:
     """An image or a plugin in a file counts by its content, and not by its path."""
-    image = content_digest(task.image) if image_names.local_path(task.image) else task.image
+    task = task.with_images(lambda i: content_digest(i) if image_names.local_path(i) else i)
     graders = [spec.model_copy(update={"type": _by_content(spec.type)}) for spec in task.graders]
     tools = task.tools and [_by_content(tool) for tool in task.tools]
-    return task.model_copy(update={"image": image, "graders": graders, "tools": tools}).digest
+    return task.model_copy(update={"graders": graders, "tools": tools}).digest
 
 
 def _by_content(plugin: str) -> str:

@@ -17,6 +17,7 @@ from envfarm.guest import (
 )
 from envfarm.guest.caller import Caller, Deferred, Immediate
 from envfarm.guest.commands import Commands
+from envfarm.guest.freezer import Freezer
 from envfarm.guest.groups import Groups
 from envfarm.guest.jobs import Jobs
 from envfarm.guest.loop import READ, Loop
@@ -46,6 +47,7 @@ class Agent:
         sessions, network = Sessions(self._processes, streams), Network(self._loop, streams)
         self._commands, self._jobs = commands, Jobs(self._loop, self._processes)
         self._stateful = (commands, parcels, self._jobs, sessions, network, streams)
+        freezer = Freezer(self._jobs, self._processes, groups)
         self._immediate: dict[str, Immediate] = {
             "ping": lambda: ({}, b""),
             "wake": self._wake,
@@ -68,11 +70,13 @@ class Agent:
             "sources": sources.find_sources,
             "inventory": inventory.list_files,
             "put": trees.put,
+            "date": trees.date,
             "hand_over": users.hand_over,
             "mark": watcher.mark,
             "changes": watcher.changes,
             "shut_down": streams.shut_down,
             "close": streams.close,
+            **freezer.immediate,
             **sessions.immediate,
             **network.immediate,
         }

@@ -26,6 +26,10 @@ class Groups(Protocol):
     def remove(self, group: int) -> bool:
         """False if a process is still in it."""
 
+    def members(self, group: int) -> set[int]: ...
+
+    def freeze(self, group: int, frozen: bool) -> None: ...
+
 
 class Cgroups:
     def __init__(self, parent: int) -> None:
@@ -46,6 +50,14 @@ class Cgroups:
         except OSError as error:
             return isinstance(error, FileNotFoundError)
         return True
+
+    def members(self, group: int) -> set[int]:
+        path = f"{_name(group)}/cgroup.procs"
+        with open(os.open(path, os.O_RDONLY, dir_fd=self._parent), "rb") as file:
+            return set(map(int, file.read().split()))
+
+    def freeze(self, group: int, frozen: bool) -> None:
+        self._control(f"{_name(group)}/cgroup.freeze", b"%d" % frozen)
 
     def _control(self, path: str, value: bytes) -> None:
         descriptor = os.open(path, os.O_WRONLY, dir_fd=self._parent)
@@ -91,6 +103,14 @@ class MarkedGroups:
 
     def remove(self, group: int) -> bool:
         return not any(self._is_in(group, pid) for pid in self._pids())
+
+    def members(self, group: int) -> set[int]:
+        return {pid for pid in self._pids() if self._is_in(group, pid)}
+
+    def freeze(self, group: int, frozen: bool) -> None:
+        for pid in self.members(group):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGSTOP if frozen else signal.SIGCONT)
 
     def _pids(self) -> set[int]:
         return {int(name) for name in os.listdir(self._proc) if name.isdigit()}

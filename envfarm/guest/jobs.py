@@ -73,6 +73,9 @@ class Jobs:
         self._processes.kill_group(found.process)
         self.poll(caller, job, wait=True)
 
+    def process_of(self, job: int) -> Process:
+        return self._find(job).process
+
     def release(self, target: int) -> None:
         for job in self._jobs.values():
             if any(caller.id == target for caller in job.waiters):

@@ -61,6 +61,8 @@ class Processes:
         self._running: set[Process] = set()
         self._callers_groups: dict[int, bool] = {}
         """Groups that may hold a caller's process, and whether their first has exited."""
+        self.frozen: int | None = None
+        """A group that does not keep the machine busy."""
 
     def start(
         self, program: Program, streams: list[int], on_exit: Callable[[int], None]
@@ -146,9 +148,8 @@ class Processes:
         return {}, b""
 
     def is_busy(self) -> bool:
-        while self._callers_groups:
-            group, has_exited = next(iter(self._callers_groups.items()))
-            if not (has_exited and self._groups.remove(group)):
+        while group := next((g for g in self._callers_groups if g != self.frozen), None):
+            if not (self._callers_groups[group] and self._groups.remove(group)):
                 return True
             del self._callers_groups[group]
         return False

@@ -53,6 +53,13 @@ def put(
     return {}, b""
 
 
+def date(root: str, times: dict[str, int]) -> Reply:
+    """Sets the modification times of files that were just put, in seconds."""
+    for relative, seconds in times.items():
+        os.utime(f"{root}/{relative}", (seconds, seconds), follow_symlinks=False)
+    return {}, b""
+
+
 def _make_root(path: str, owner: tuple[int, int] | None) -> None:
     if not os.path.isdir(parent := os.path.dirname(path)):
         _make_root(parent, owner)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, ParamSpec
 
 from envfarm.config import Limits
-from envfarm.episode import Context, Stop, ToolCall, Turn
+from envfarm.episode import Context, Segment, Stop, ToolCall, Turn
 from envfarm.errors import BudgetSpent, GuestError, PolicyError
 from envfarm.farm.vm import VM
 from envfarm.harness.summary import handovers
@@ -69,6 +69,9 @@ class AgentLoop:
         finally:
             if isinstance(self.conversation, ModelConversation):
                 self.conversation.close()
+
+    def segments(self) -> list[Segment]:
+        return self.conversation.segments()
 
     def _record_context(self, request: str) -> None:
         context = Context(

@@ -1,9 +1,11 @@
 """What a run's config and a task make of the harness: the prompt and the tools."""
 
-from envfarm.config.harness import HarnessConfig
+from envfarm.config.harness import AgentProgram, HarnessConfig
 from envfarm.harness.tool_set import BUILT_IN, ToolSet, choose
 from envfarm.harness.toolbox import Toolbox
 from envfarm.policy.models import Models
+from envfarm.policy.protocol import Policy
+from envfarm.policy.threads import AgentPolicy
 from envfarm.task import Task
 
 SYSTEM_PROMPT = (
@@ -23,6 +25,10 @@ class Harness:
     def check(self, task: Task) -> None:
         """Raises `InputError`, which names the key, if the task's tools cannot be had."""
         self._tools(task)
+
+    def agent(self, task: Task, policy: Policy) -> AgentProgram | None:
+        """None if the episode runs on the built-in loop, as any policy with no model does."""
+        return (task.agent or self.config.agent) if isinstance(policy, AgentPolicy) else None
 
     def system_prompt(self, task: Task, workspace: str) -> str:
         if own := task.system_prompt or self.config.system_prompt:

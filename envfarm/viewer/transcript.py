@@ -15,7 +15,7 @@ from envfarm.viewer.follow import is_foreign
 from envfarm.viewer.row import Row
 from envfarm.viewer.run import Run
 
-_SHOWN = {"turns", "contexts", "grades", "forfeit", "error"}
+_SHOWN = {"turns", "contexts", "grades", "forfeit", "agent", "error"}
 _MOST_DEPTH = 32
 _FOREIGN = "Its files are links or lie outside the run, so they are not read."
 

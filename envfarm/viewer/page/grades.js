@@ -37,11 +37,13 @@ function grade({ grader, weight, gate, score, cached, skipped, is_judge: isJudge
 }
 
 /** `isBrief` folds every check that passed. */
-export function grades({ row, grades: all = [], error = row.error, forfeit }, { isBrief } = {}) {
+export function grades({ row, grades: all = [], error = row.error, forfeit, agent }, { isBrief } = {}) {
   const scores = Object.entries(row.scores).map(([name, value]) => h("div.grade", h("div.grade-head", h("b", name), reward(value))));
   return h("div.grades",
     error && h("div.aside.fault", h("span.label", "Error, so no reward"), block(error)),
     forfeit && h("div.aside.fault", h("span.label", "Forfeit, so a reward of 0"), block(forfeit)),
+    agent && folded(agent.status === null ? "The agent did not exit by itself" : `The agent exited with ${agent.status}`,
+      Boolean(agent.status), block(agent.output || "It printed nothing.", "mono")),
     all.length ? all.map((each) => grade(each, isBrief)) : scores,
     !(error || forfeit || all.length || scores.length) && h("p.empty", "No grade is stored."));
 }

@@ -1,0 +1,71 @@
+"""The requests that an agent program has with its model."""
+
+import asyncio
+import hashlib
+from collections.abc import Awaitable, Callable
+
+from envfarm.policy.responder import ChatRequest, Listener, Response
+from envfarm.serving.recording import Recording
+
+_MOST_ABANDONED = 8
+
+
+class ModelCalls:
+    """A `Responder`. A request outlives a client that gives up on it, and a retry gets its answer.
+
+    So a slow engine costs an impatient client no turn, and does not change what is sampled.
+    """
+
+    def __init__(
+        self,
+        recording: Recording,
+        before_the_first: Callable[[], Awaitable[None]],
+        on_change: Callable[[bool], None],
+    ) -> None:
+        """`on_change` is called as a request starts, and with True as one ends."""
+        self.running: set[asyncio.Task[Response]] = set()
+        self._recording = recording
+        self._before_the_first: Callable[[], Awaitable[None]] | None = before_the_first
+        self._on_change = on_change
+        self._abandoned: dict[bytes, asyncio.Task[Response]] = {}
+
+    async def chat(self, request: ChatRequest, listener: Listener | None = None) -> Response:
+        """Gives no pieces, as each would wake the VM."""
+        if prepare := self._before_the_first:
+            self._before_the_first = None
+            await prepare()
+        earlier = self._abandoned.pop(_key(request), None) if self._abandoned else None
+        call = earlier or self._ask(request)
+        try:
+            await asyncio.wait([call])
+        except asyncio.CancelledError:
+            if len(self._abandoned) < _MOST_ABANDONED and _key(request) not in self._abandoned:
+                self._abandoned[_key(request)] = call
+            else:
+                call.cancel()
+            raise
+        if self._recording.ended.is_set():
+            # The program is about to be killed. What it did on hearing so would be a race.
+            await asyncio.Future()
+        return call.result()
+
+    async def close(self) -> None:
+        self._recording.close()
+        await asyncio.gather(*self.running, return_exceptions=True)
+
+    def _ask(self, request: ChatRequest) -> asyncio.Task[Response]:
+        self.running.add(call := asyncio.create_task(self._recording.chat(request)))
+        call.add_done_callback(self._on_done)
+        self._on_change(False)
+        return call
+
+    def _on_done(self, call: asyncio.Task[Response]) -> None:
+        self.running.remove(call)
+        if not call.cancelled():
+            # Its client may be gone, and the recording has noted what matters of it.
+            call.exception()
+        self._on_change(True)
+
+
+def _key(request: ChatRequest) -> bytes:
+    return hashlib.sha256(ascii(request).encode()).digest()
