@@ -15,6 +15,7 @@ from envfarm.cli import (
     regrade,
     run,
     schema,
+    serve,
     shell,
     task,
     view,
@@ -26,6 +27,7 @@ from envfarm.errors import EnvfarmError, InputError
 _app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 _app.command()(run.run)
 _app.command()(view.view)
+_app.command()(serve.serve)
 _app.command()(regrade.regrade)
 _app.command()(export.export)
 _app.add_typer(task.app, name="task")

@@ -15,7 +15,7 @@ class WeightsConfig(Table):
 
     @field_validator("store")
     @classmethod
-    def _holds_no_secret(cls, store: str | None) -> str | None:
+    def holds_no_secret(cls, store: str | None) -> str | None:
         """A user's name alone is no secret, and Azure's URLs name a container in its place."""
         for address in (store or "").split("://")[1:]:
             has_password = "@" in address and re.match(r"[^/@]*:", address)

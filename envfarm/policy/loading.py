@@ -1,6 +1,6 @@
 """Makes a policy or a model from its spec: `name[:argument]` or `module:Class[:argument]`."""
 
-from typing import Any
+from typing import Any, cast
 
 from envfarm import plugins
 from envfarm.config import ModelConfig, Sampling
@@ -8,6 +8,7 @@ from envfarm.errors import InputError
 from envfarm.inputs import suggest
 from envfarm.policy.chat import Provider
 from envfarm.policy.protocol import Policy
+from envfarm.policy.servable import ServablePolicy
 
 
 def load_policy(spec: str, sampling: Sampling) -> Policy:
@@ -15,6 +16,14 @@ def load_policy(spec: str, sampling: Sampling) -> Policy:
     kind = plugins.load("policies", "policy", name)
     policy: Policy = _construct(f"policy {name}", kind, argument, sampling)
     return policy
+
+
+def load_servable(spec: str, sampling: Sampling) -> ServablePolicy:
+    name, _ = _split("policies", "policy", spec)
+    if not hasattr(plugins.load("policies", "policy", name), "follower"):
+        choices = "hf:NAME_OR_DIR, vllm:URL or sglang:URL"
+        raise InputError(f"policy {name} has no model of its own to serve; use {choices}")
+    return cast(ServablePolicy, load_policy(spec, sampling))
 
 
 def refuse_untrainable(spec: str) -> None:

@@ -14,7 +14,11 @@ _log = logging.getLogger(__name__)
 
 
 def weight_store(run: Path, run_id: str, config: RunConfig) -> str:
-    if not (shared := config.train and config.train.weights.store):
+    return store_within(config.train.weights.store if config.train else None, run, run_id)
+
+
+def store_within(shared: str | None, run: Path, run_id: str) -> str:
+    if not shared:
         return str(run.absolute() / rows.WEIGHTS)
     # With the path, so that a copy of a run has a store of its own.
     return f"{shared.rstrip('/')}/run-{cache.key(run_id, os.path.realpath(run))[:16]}"

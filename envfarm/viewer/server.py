@@ -1,7 +1,6 @@
 """Serves the page, and the JSON that it asks for. No URL names a file."""
 
 import asyncio
-import socket
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from aiohttp.typedefs import Handler
 from yarl import URL
 
 from envfarm.errors import InputError
+from envfarm.serving.access import listen
 from envfarm.viewer import access, listing
 from envfarm.viewer.curves import curves
 from envfarm.viewer.document import document, to_json
@@ -32,7 +32,7 @@ async def serve(runs: list[Run], host: str, port: int, announce: Callable[[str],
     """Until it is cancelled. A second run is the one to compare with."""
     app = _application(runs, access.password_for(host))
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5)
-    with _listen(host, port) as listener:
+    with listen(host, port) as listener:
         await runner.setup()
         try:
             await web.SockSite(runner, listener).start()
@@ -41,15 +41,6 @@ async def serve(runs: list[Run], host: str, port: int, announce: Callable[[str],
             await _follow(runs)
         finally:
             await runner.cleanup()
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
-    except (OSError, TypeError) as error:
-        cause = str(getattr(error, "strerror", error)).partition(" (while")[0].lower()
-        raise InputError(f"--host, --port: cannot listen on {host} port {port}: {cause}") from None
 
 
 async def _follow(runs: list[Run]) -> None:

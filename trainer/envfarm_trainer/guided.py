@@ -17,9 +17,8 @@ from envfarm.policy import chat
 from envfarm_trainer.completion import Completion
 from envfarm_trainer.engine import Engine
 from envfarm_trainer.preflight import first_line
+from envfarm_trainer.serving.constraints import LAYOUT
 
-# Given free whitespace, a small model writes nothing else.
-_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LONGEST_CONTEXT = 1 << 20
 
 
@@ -66,7 +65,7 @@ class GuidedEngine(Engine):
         if temperature is not None:
             answer.temperature = temperature
         if schema is not None:
-            grammar = LLMatcher.grammar_from_json_schema(json.dumps(dict(schema)), _LAYOUT)
+            grammar = LLMatcher.grammar_from_json_schema(json.dumps(dict(schema)), LAYOUT)
             answer.matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
         return answer
 

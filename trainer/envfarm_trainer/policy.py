@@ -1,22 +1,29 @@
 """The `hf:NAME_OR_DIR` policy: a transformers model, sampled in this process."""
 
 import asyncio
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from envfarm.config import Sampling
 from envfarm.errors import PolicyError
 from envfarm.policy.protocol import Conversation, Feed, Prompt
+from envfarm.policy.responder import Completer
+from envfarm.policy.servable import Follower
 from envfarm.policy.threads import Thread
 from envfarm.task import Task
 from envfarm_trainer import preflight
 from envfarm_trainer.conversation import TokenConversation
 from envfarm_trainer.sampler import Sampler
+from envfarm_trainer.serving.following import StoreFollower
+from envfarm_trainer.serving.responder import ModelResponder
+from envfarm_trainer.serving.targets import SamplerTarget
 from envfarm_trainer.store import Store
 from envfarm_trainer.thread import LAYER_SECONDS, WorkerThread
 from envfarm_trainer.token_thread import TokenThread
 
 if TYPE_CHECKING:
     from envfarm_trainer.engine import Engine
+    from envfarm_trainer.weights import Staged, Weights
 
 
 class HfPolicy:
@@ -62,12 +69,22 @@ class HfPolicy:
 
     async def load_weights(self, store: str, version: int) -> None:
         """Sampling goes on until the new weights are ready, and for good if they are refused."""
+        if self._store is None or self._store.url != store:
+            self._store = Store(store)
+        source = self._store
+        await self.swap(lambda weights: weights.stage(source, version))
+
+    def responder(self) -> Completer:
+        return ModelResponder(self._opened())
+
+    def follower(self) -> Follower:
+        return StoreFollower(SamplerTarget(self))
+
+    async def swap(self, stage: Callable[["Weights"], "Staged"]) -> None:
         async with self._loading:
             sampler, stager = self._opened(), self._stager
             assert stager
-            if self._store is None or self._store.url != store:
-                self._store = Store(store)
-            staged = await stager.run(sampler.engine.weights.stage, self._store, version)
+            staged = await stager.run(stage, sampler.engine.weights)
             await sampler.call(sampler.engine.swap, staged)
             await stager.run(staged.tensors.clear)
 

@@ -51,6 +51,10 @@ class Store:
     def items(self) -> set[Item]:
         return {item for item, is_marker in self._list() if is_marker}
 
+    def stamp(self, item: Item) -> str:
+        """It changes if the item is written anew, as it is after a resume."""
+        return str(self._call(lambda fs, root: fs.ukey(f"{root}/{item.name}{_MARK}")))
+
     @contextmanager
     def writing(self, item: Item) -> Iterator[BinaryIO]:
         """Adds the item if the block succeeds."""

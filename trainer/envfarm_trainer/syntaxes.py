@@ -45,6 +45,12 @@ class Syntax(ABC):
     @abstractmethod
     def write(self, calls: Sequence[Call]) -> str: ...
 
+    def calls_in(self, text: str) -> list[Call]:
+        """The call that a bare JSON object stands for, if it is a sound one."""
+        with suppress(_Fault):
+            return [call for call in [self._call(_load(text))] if not call.malformed]
+        return []
+
     def malformed(self, cause: object, tool: str = "") -> Call:
         shape = self.write([Call("TOOL", {"NAME": "VALUE"})])
         return Call(tool, malformed=f"The tool call was not run: {cause}. Write {shape}")

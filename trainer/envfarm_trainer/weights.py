@@ -5,8 +5,9 @@ exchanges pointers, which takes no longer for large tensors than for small ones.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,8 @@ _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 class Staged(NamedTuple):
     version: int
     tensors: list[tuple[nn.Parameter, Tensor]]
+    unrounded: dict[str, Tensor]
+    """What the store holds in a wider dtype than the model's. The next delta needs it whole."""
 
 
 class Weights:
@@ -35,26 +38,47 @@ class Weights:
         self._parameters = dict(model.named_parameters())
         self._version: int | None = None
         """None while the model is as it was loaded."""
+        self._unrounded: dict[str, Tensor] = {}
 
     def stage(self, store: Store, version: int) -> Staged:
         """Raises `PolicyError` unless every tensor is the trainer's, bit for bit."""
         held = None if self._version is None else (self._version, dict[str, Tensor]())
+        bases: dict[str, Tensor] = {**self._parameters, **self._unrounded}
         try:
-            changed = catch_up(store, held, version, partial(_advance, self._parameters))
-            pairs = ((self._parameters[name], tensor) for name, tensor in changed.items())
-            return Staged(version, [(old, new.to(old.device, old.dtype)) for old, new in pairs])
+            changed = catch_up(store, held, version, partial(_advance, bases))
+            unrounded = {
+                name: tensor
+                for name, tensor in (self._unrounded | changed).items()
+                if tensor.dtype != self._parameters[name].dtype != torch.float32
+            }
+            return Staged(version, self._fitted(changed), unrounded)
         except (MemoryError, RuntimeError) as error:  # The second is torch's lack of memory.
             raise PolicyError(f"cannot load version {version}: {first_line(error)}") from None
+
+    def stage_model(self, model: nn.Module, version: int) -> Staged:
+        tensors = {name: parameter.detach() for name, parameter in model.named_parameters()}
+        check_shapes(self._parameters, {name: tensor.shape for name, tensor in tensors.items()})
+        return Staged(version, self._fitted(tensors), {})
+
+    def _fitted(self, tensors: dict[str, Tensor]) -> list[tuple[nn.Parameter, Tensor]]:
+        pairs = ((self._parameters[name], tensor) for name, tensor in tensors.items())
+        return [(old, new.to(old.device, old.dtype)) for old, new in pairs]
 
     def swap(self, staged: Staged) -> None:
         """The old tensors take the new ones' place in `staged`, as it takes time to free them."""
         for place, (parameter, tensor) in enumerate(staged.tensors):
             staged.tensors[place], parameter.data = (parameter, parameter.data), tensor
-        self._version = staged.version
+        self._version, self._unrounded = staged.version, staged.unrounded
+
+
+def check_shapes(parameters: Mapping[str, Tensor], shapes: Mapping[str, object]) -> None:
+    needed: Mapping[str, object] = {name: each.shape for name, each in parameters.items()}
+    if odd := [name for name, _ in shapes.items() ^ needed.items()]:
+        raise InputError(f"holds the weights of another model, as tensor '{min(odd)}' shows")
 
 
 def _advance(
-    parameters: dict[str, nn.Parameter], earlier: dict[str, Tensor] | None, delta: Reader
+    parameters: dict[str, Tensor], earlier: dict[str, Tensor] | None, delta: Reader
 ) -> dict[str, Tensor]:
     """Takes and returns the tensors that differ from the parameters."""
     _check_fit(parameters, delta.manifest.entries)
@@ -83,15 +107,13 @@ def _patched(delta: Reader, entry: Entry, base: Tensor) -> Tensor:
     return tensor
 
 
-def _check_fit(parameters: dict[str, nn.Parameter], entries: list[Entry]) -> None:
-    given = {
-        entry.tensor: (entry.shape, entry.size // entry.width)
+def _check_fit(parameters: dict[str, Tensor], entries: list[Entry]) -> None:
+    shapes = {
+        entry.tensor: entry.shape if prod(entry.shape) * entry.width == entry.size else None
         for entry in entries
         if entry.tensor is not None
     }
-    needed = {name: (tuple(p.shape), p.numel()) for name, p in parameters.items()}
-    if odd := [name for name, _ in given.items() ^ needed.items()]:
-        raise InputError(f"holds the weights of another model, as tensor '{min(odd)}' shows")
+    check_shapes(parameters, shapes)
     if odd := [e.dtype for e in entries if e.tensor is not None and e.dtype not in _DTYPES]:
         raise InputError(f"holds weights in {odd[0]}, which the sampler does not run")
 

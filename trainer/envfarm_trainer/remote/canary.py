@@ -5,13 +5,13 @@ loss. The temperature is 1, so that a gap means the same in every run, and has a
 """
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from envfarm.config import Sampling
 from envfarm.episode import Routes, Segment
-from envfarm.policy.learning import EngineTrainer
 from envfarm_trainer.remote.dialect import Ask, Dialect, Sample, patiently
 from envfarm_trainer.remote.faults import Fault, Garbled, Mismatch
 
@@ -24,6 +24,12 @@ _GARBAGE_NATS = 2.0
 _NEAR_MISS = 3.0
 
 
+class Scorer(Protocol):
+    """A trainer, or what stands in for one."""
+
+    async def logprobs(self, segments: Sequence[Segment], version: int) -> list[float] | None: ...
+
+
 @dataclass(frozen=True)
 class Reading:
     gap: float
@@ -33,7 +39,7 @@ class Reading:
 
 
 class Canary:
-    def __init__(self, model: "Model", sampling: Sampling, trainer: EngineTrainer | None) -> None:
+    def __init__(self, model: "Model", sampling: Sampling, trainer: Scorer | None) -> None:
         self._model = model
         self._temperature = sampling.temperature
         self._config = sampling.engine

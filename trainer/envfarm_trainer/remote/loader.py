@@ -57,14 +57,18 @@ class Loader:
         elif self.version == version:
             await self._probe()
         else:
-            self.version = None
-            if self._is_as_launched and version == 0:
+            has_served, self.version = self.version is not None, None
+            if self._is_as_launched and version == 0 and not has_served:
                 await self._check_launch()
             await self._update(version, folder, drain)
 
+    def outdate(self) -> None:
+        """The number of the version that it holds now stands for other weights."""
+        self.version = None if self.version is None else -1
+
     async def confirm(self, sample: Sample) -> None:
         """Raises `Lost` if other weights than ours may have sampled it."""
-        if self._board.folder is None:
+        if self._is_as_launched:
             if any(label.startswith(_OURS) for label in sample.labels):
                 raise Lost(self._dialect.link.say(_TRAINED))
         elif sample.token_ids and (sample.labels or {await self._dialect.label()}) != {self.label}:

@@ -63,6 +63,10 @@ class Member:
             return None
         return request.result()
 
+    async def check_updatable(self) -> None:
+        """Raises `Unfit`, or another fault if the engine cannot say."""
+        await self._dialect.label()
+
     async def run(self) -> None:
         """Until it is cancelled. What must end the run goes on the board."""
         try:

@@ -19,6 +19,10 @@ _CHECKPOINTS = "checkpoints"
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
+def are_local(urls: list[str]) -> bool:
+    return all(urlsplit(url).hostname in _LOOPBACK for url in urls)
+
+
 class Mirror:
     """It keeps the version that engines have, and the next."""
 
@@ -32,7 +36,7 @@ class Mirror:
             self._root = Path(config.folder).expanduser().absolute() / name
         elif store.folder:
             self._root = store.folder / _CHECKPOINTS
-        elif all(urlsplit(url).hostname in _LOOPBACK for url in urls):
+        elif are_local(urls):
             self._scratch = Scratch()
             self._root = self._scratch.path / _CHECKPOINTS
         else:

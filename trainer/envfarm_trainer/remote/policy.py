@@ -9,6 +9,8 @@ from envfarm.config import Sampling
 from envfarm.errors import InputError, PolicyError
 from envfarm.policy.learning import EngineTrainer
 from envfarm.policy.protocol import Conversation, Feed, Prompt
+from envfarm.policy.responder import Completer
+from envfarm.policy.servable import Follower
 from envfarm.policy.threads import Thread
 from envfarm.task import Task
 from envfarm_trainer import preflight
@@ -19,11 +21,14 @@ from envfarm_trainer.remote.dialect import Dialect
 from envfarm_trainer.remote.faults import Fault
 from envfarm_trainer.remote.link import Link, parse_urls
 from envfarm_trainer.remote.member import Member
-from envfarm_trainer.remote.mirror import Mirror
+from envfarm_trainer.remote.mirror import Mirror, are_local
 from envfarm_trainer.remote.pool import Pool
 from envfarm_trainer.remote.sampler import RemoteSampler
 from envfarm_trainer.remote.sglang import Sglang
 from envfarm_trainer.remote.vllm import Vllm
+from envfarm_trainer.serving.following import StoreFollower
+from envfarm_trainer.serving.responder import ModelResponder
+from envfarm_trainer.serving.targets import EngineTarget
 from envfarm_trainer.store import Store
 from envfarm_trainer.thread import LAYER_SECONDS, WorkerThread
 from envfarm_trainer.token_thread import TokenThread
@@ -44,6 +49,7 @@ class _RemotePolicy:
         self._named = config.model and preflight.locate_model(config.model)
         self._sampling = sampling
         self._trainer: EngineTrainer | None = None
+        self._target: EngineTarget | None = None
         self._thread: WorkerThread | None = None
         self._sampler: RemoteSampler | None = None
         self._mirror: tuple[Mirror, WorkerThread] | None = None
@@ -70,7 +76,7 @@ class _RemotePolicy:
         self._thread = WorkerThread("tokenizer")
         model = await self._thread.run(self._describe_model)
         board = Board(model=None if self._named else self._served)
-        canary = Canary(model, sampling, self._trainer)
+        canary = Canary(model, sampling, self._trainer or self._target)
         members = [Member(dialect, board, canary) for dialect in self._dialects]
         pool = Pool(members, board, sampling.engine.outage_seconds)
         self._sampler = RemoteSampler(pool, model, self._thread, sampling)
@@ -108,6 +114,19 @@ class _RemotePolicy:
         mirror, thread = self._mirror
         # The engines go on sampling until the folder is whole.
         await pool.advance(version, await thread.run(mirror.fetch, version))
+
+    def responder(self) -> Completer:
+        return ModelResponder(self._opened())
+
+    def follower(self) -> Follower:
+        urls = [dialect.link.url for dialect in self._dialects]
+        if not (self._sampling.engine.folder or are_local(urls)):
+            raise InputError(
+                "sampling.engine.folder: to follow a store, name a folder"
+                " that this machine and every engine see at the same path"
+            )
+        self._target = EngineTarget(lambda: self._opened().pool, lambda: self.model, self._sampling)
+        return StoreFollower(self._target)
 
     def metrics(self) -> dict[str, float]:
         serving = [member.loader for member in self._opened().pool.members if member.serves]

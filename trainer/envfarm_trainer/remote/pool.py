@@ -24,6 +24,9 @@ class Pool:
     async def advance(self, version: int, folder: Path | None = None) -> None:
         """Returns once each engine serves that version or is down. The first call starts them."""
         board = self.board
+        for member in self.members:
+            if member.loader.version == version and folder != board.folder:
+                member.loader.outdate()
         board.version, board.folder = version, folder
         board.notify()
         self._running = self._running or [asyncio.create_task(m.run()) for m in self.members]

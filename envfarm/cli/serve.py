@@ -1,0 +1,64 @@
+"""`envfarm serve`."""
+
+import logging
+import signal
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from envfarm.cli.options import Assignments
+from envfarm.cli.text import printable
+
+
+def serve(
+    config: Annotated[Path | None, typer.Argument(metavar="[CONFIG.toml]")] = None,
+    policy: Annotated[
+        str | None, typer.Option(metavar="SPEC", help="hf:NAME_OR_DIR, vllm:URL or sglang:URL.")
+    ] = None,
+    port: Annotated[int | None, typer.Option(metavar="N", help="By default, any free one.")] = None,
+    host: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Off loopback, ENVFARM_API_KEY must be set."),
+    ] = None,
+    store: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="A weight store or a run directory, to follow."),
+    ] = None,
+    assignments: Assignments = None,
+) -> None:
+    """Serve a model through an OpenAI-compatible API, and keep its weights up to date."""
+    from envfarm.cli.interrupts import run_until_signal
+    from envfarm.config.serve import ServeConfig
+    from envfarm.formats.config_file import load_config, overrides_from
+    from envfarm.runs.newest_weights import whereabouts
+    from envfarm.serving import server
+
+    flags = {
+        "--policy": ("policy", policy),
+        "--port": ("serve.port", port),
+        "--host": ("serve.host", host),
+        "--store": ("serve.store", store),
+    }
+    settings = load_config(ServeConfig, config, overrides_from(flags, assignments or []))
+    locate = partial(whereabouts, settings.serve.store) if settings.serve.store else None
+    logger = logging.getLogger("envfarm")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(_Lines())
+    status = run_until_signal(server.serve(settings, locate, _announce))
+    # That is how a service manager asks for a normal end.
+    raise typer.Exit(0 if status == 128 + signal.SIGTERM else status)
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " * (record.levelno >= logging.WARNING)
+        for line in (prefix + self.format(record)).splitlines():
+            print(printable(line), file=sys.stderr)
+
+
+def _announce(url: str) -> None:
+    print(url, flush=True)
+    print("Serving until Ctrl-C.", file=sys.stderr)
