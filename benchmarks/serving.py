@@ -19,10 +19,10 @@ from statistics import median
 from typing import NamedTuple
 
 import aiohttp
+import torch
 
 from benchmarks.deltas.steps import SMOL
 from benchmarks.measure import verdict
-from benchmarks.swap import update
 from envfarm.config import Sampling, Train
 from envfarm.config.serve import Serve
 from envfarm.policy.learning import TrainerSetup
@@ -30,6 +30,7 @@ from envfarm.policy.servable import Whereabouts
 from envfarm.serving import access
 from envfarm.serving.queueing import Queued
 from envfarm.serving.server import listening
+from envfarm_trainer import models
 from envfarm_trainer.completion import Completion
 from envfarm_trainer.policy import HfPolicy
 from envfarm_trainer.publisher import Publisher
@@ -62,7 +63,7 @@ async def bare(policy: HfPolicy, seed: int, tokens: int) -> Said:
 
 async def streamed(session: aiohttp.ClientSession, seed: int, tokens: int) -> Said:
     """Raises unless the stream is whole."""
-    began, moments, versions = time.process_time(), [], []
+    began, moments, versions = time.process_time(), list[float](), list[int]()
     body = {"prompt": prompt(seed), "max_tokens": tokens, "seed": seed, "logprobs": 0}
     async with session.post("/v1/completions", json=body | {"stream": True}) as response:
         async for line in response.content:
@@ -93,6 +94,13 @@ async def compare(sides: tuple[Side, Side], rounds: int) -> bool:
     )
 
 
+@torch.no_grad()
+def update(trainee: Trainee, version: int) -> None:
+    """Of one layer, as a delta of all would take most of the time."""
+    for parameter in models.layers(trainee.model)[version].parameters():
+        parameter.add_(torch.randn_like(parameter), alpha=1e-5)
+
+
 async def swap_under_load(policy: HfPolicy, side: Side, store: Path) -> bool:
     setup = TrainerSetup(SMOL, Train(threads=1), 0, str(store))
     trainee, follower = Trainee(setup), policy.follower()
@@ -110,7 +118,7 @@ async def swap_under_load(policy: HfPolicy, side: Side, store: Path) -> bool:
         for _ in range(STREAMS // 2):
             group.create_task(keep_asking())
         for version in range(1, SWAPS + 1):
-            await asyncio.to_thread(update, trainee)
+            update(trainee, version)
             await asyncio.to_thread(publisher.publish, version)
             await follower.catch_up(Whereabouts(setup.store))
             assert follower.version == version
