@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Protocol, TypeVar, cast, runtime_checkable
 
 from pydantic_core import from_json
@@ -70,11 +71,26 @@ def checked(value: T, tokens: int) -> T:
     """
     try:
         data = json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="replace")
-        if len(data) > max(tokens * _MOST_BYTES_A_TOKEN, _BYTES_ALWAYS_TAKEN):
+        room = max(tokens * _MOST_BYTES_A_TOKEN, _BYTES_ALWAYS_TAKEN) - len(data)
+        if room < 0 or _indentation(value) > room:
             raise context_full(tokens)
         return cast(T, from_json(data))
     except (ValueError, RecursionError):
         raise Refusal("The request is nested too deeply, or has a number out of range.") from None
+
+
+def _indentation(value: object) -> int:
+    """Some templates indent their JSON, which makes a deep schema hundreds of times as long."""
+    spaces, depth, level = 0, 0, [value]
+    while level:
+        spaces, depth = spaces + 4 * depth * len(level), depth + 1
+        inner = (
+            each.values() if isinstance(each, dict) else each
+            for each in level
+            if isinstance(each, dict | list | tuple)
+        )
+        level = [*chain.from_iterable(inner)]
+    return spaces
 
 
 def arguments_of(call: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """A client's history as token ids, in each family's format."""
 
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -74,6 +76,22 @@ async def test_a_prompt_needs_room_for_one_token(family):
     await ids_of(family, [user("Go.")], limit=size + 1)
     with pytest.raises(Refusal, match=f"maximum context length is {size} "):
         await ids_of(family, [user("Go.")], limit=size)
+
+
+async def test_what_would_take_long_to_count_is_refused_uncounted(family):
+    deep = json.loads('{"a":' * 150 + json.dumps([1] * 10_000) + "}" * 150)
+    for request in (
+        ChatRequest([user("Go.")], [tool("t", parameters=deep)]),
+        ChatRequest([user("Go."), said("")] * 1025),
+    ):
+        with pytest.raises(Refusal, match="maximum context length"):
+            await prompt_for(Scripted(None, []), request, 32_768)
+
+
+async def test_a_long_history_is_encoded_whole(family):
+    messages = [each for n in range(40) for each in (user(f"Ask {n}."), said(f"Say {n}."))]
+    text = loaded(family)[1].decode(await ids_of(family, [*messages, user("End.")], ()))
+    assert all(message["content"] in text for message in messages) and "End." in text
 
 
 TEXTS = st.text(st.characters(), max_size=5) | st.just("\ud800")

@@ -1,6 +1,7 @@
 """A client's messages as token ids. Whatever the template makes of them, they are to blame."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 
 from envfarm.policy.responder import ChatRequest, Refusal
 from envfarm.policy.threads import checked, context_full
@@ -8,6 +9,8 @@ from envfarm_trainer.preflight import first_line
 from envfarm_trainer.source import TokenSource
 
 _SHOWN_CHARS = 300
+# Each earlier turn is a pass through the template, in the thread that all other turns wait for.
+_PIECES_AT_ONCE, _FEWEST_TOKENS_A_TURN = 32, 32
 
 
 async def prompt_for(
@@ -18,29 +21,32 @@ async def prompt_for(
     If the messages follow a turn, `before` is the context up to its end, and is not in the result.
     """
     messages, tools = checked((request.messages, request.tools), limit)
-
-    def pieces() -> Iterable[list[int]]:
-        if before:
-            return [source.chat.sequel(before[-1], messages)]
-        return source.chat.history(messages, tools)
-
-    # `call` takes whatever is raised for a fault of the engine.
-    ids = await source.call(_joined, pieces, limit - len(before))
-    if isinstance(ids, Refusal):
-        raise ids
-    if len(before) + len(ids) >= limit:
+    if sum(m["role"] == "assistant" for m in messages) > max(limit // _FEWEST_TOKENS_A_TURN, 256):
         raise context_full(limit)
+
+    def encode() -> Iterator[list[int]]:
+        if before:
+            yield source.chat.sequel(before[-1], messages)
+        else:
+            yield from source.chat.history(messages, tools)
+
+    pieces, ids, is_whole = encode(), list[int](), False
+    while not is_whole:
+        outcome = await source.call(_extend, ids, pieces)
+        if isinstance(outcome, Refusal):
+            raise outcome
+        if len(before) + len(ids) >= limit:
+            raise context_full(limit)
+        is_whole = outcome
     return ids
 
 
-def _joined(pieces: Callable[[], Iterable[list[int]]], room: int) -> list[int] | Refusal:
-    ids: list[int] = []
+def _extend(ids: list[int], pieces: Iterator[list[int]]) -> bool | Refusal:
+    """Whether that was all. It raises nothing, as `call` would blame the engine."""
     try:
-        for piece in pieces():
-            ids += piece
-            if len(ids) >= room:
-                break
+        batch = [*islice(pieces, _PIECES_AT_ONCE)]
     except Exception as error:
         cause = first_line(error)[:_SHOWN_CHARS]
         return Refusal(f"The model's chat format cannot take this: {cause}", param="messages")
-    return ids
+    ids += chain.from_iterable(batch)
+    return len(batch) < _PIECES_AT_ONCE

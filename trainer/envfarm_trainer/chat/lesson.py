@@ -109,10 +109,10 @@ def _value(name: str, schema: dict[str, Any]) -> Any:
 
 def _describe(function: dict[str, Any], syntax: Syntax) -> str:
     properties, required = _parameters(function)
-    lines = [function.get("description", "")]
+    lines, needed = [function.get("description", "")], set(required)
     for name, schema in properties.items():
         facts = [f"{key} {json.dumps(value)}" for key, value in schema.items() if key not in _NOISE]
-        facts += ["optional"] * (name not in required)
+        facts += ["optional"] * (name not in needed)
         lines.append(f"- {name} ({', '.join(facts)}) {schema.get('description', '')}".rstrip())
     if shared := (function.get("parameters") or {}).get("$defs"):
         lines.append(f"$defs: {json.dumps(shared)}")
