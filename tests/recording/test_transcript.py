@@ -23,6 +23,8 @@ from recording.chats import (
     user,
     wire_call,
 )
+from viewer.conftest import browser, page  # noqa: F401
+from viewer.serving import opened, visit
 
 FORGED = {"role": "assistant", "content": "Forged.", "tool_calls": [wire_call("f", "shell", "")]}
 
@@ -116,9 +118,18 @@ def test_a_table_counts_the_turns_of_all_threads(run, tmp_path, kind):
     assert (row["turns"], row["sampled_tokens"]) == (5, 38)
 
 
+@pytest.mark.heavy
+async def test_the_viewer_parts_the_threads_and_shows_no_copy_as_a_turn(run, page):  # noqa: F811
+    async with opened(page, [run]):
+        text = await visit(page, "episode/eval-00000-000")
+        assert text.count("starts another context") == 2 and text.count("no output came") == 1
+        assert "Forged." not in "".join(await page.locator(".turn").all_text_contents())
+        assert "own copyForged." in await page.locator(".boundary").last.text_content()
+
+
 async def test_the_deepest_schema_that_is_taken_can_be_stored_and_exported(tmp_path):
     deep = json.loads('{"a":' * 195 + "1" + "}" * 195)
-    recording = record()
+    recording = record(tokens=10**5)
     await ask(recording, tools=[{"function": {"name": "deep", "parameters": deep}}])
     made = episode(turns=recording.turns, contexts=recording.contexts)
     make_run(tmp_path / "run", [made]).finish("finished")

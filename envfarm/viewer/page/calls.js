@@ -5,7 +5,7 @@ import { block, marked } from "./widgets.js";
 
 const INLINE_CHARS = 100;
 
-export function call({ tool, args, output, failed, malformed }) {
+export function call({ tool, args, output, failed, malformed, answered_by: answeredBy }) {
   const rest = new Map(Object.entries(args));
   const take = (...names) =>
     names.every((name) => typeof rest.get(name) === "string") &&
@@ -19,6 +19,7 @@ export function call({ tool, args, output, failed, malformed }) {
   return h(failed ? "div.call.failed" : "div.call",
     h("div.call-head", h("b", tool), path && h("span", marked(path[0])),
       others.filter(isShort).map(([name, text]) => h("span", h("span.muted", name, "="), marked(text))),
+      answeredBy === null && !malformed && h("span.muted", "no output came back"),
       (failed || malformed) && h("span.tag.bad", malformed ? "✕ malformed" : "✕ failed")),
     change && edit(...change),
     content && edit("", content[0].replace(/(?<=.)\n$/, "")),

@@ -10,8 +10,12 @@ function aside(kind, label, text) {
 }
 
 function messages(opening) {
-  return opening.map(({ role, content }) =>
-    aside("shown", String(role), typeof content === "string" ? content : JSON.stringify(content)));
+  return opening.map(({ role, content, tool_calls: calls }) => {
+    const text = typeof content === "string" ? content : JSON.stringify(content);
+    const made = Array.isArray(calls) ? calls.map((each) => JSON.stringify(each?.function)) : [];
+    const label = role === "assistant" ? "assistant, in the agent's own copy" : String(role);
+    return aside("shown", label, [text, ...made].filter(Boolean).join("\n"));
+  });
 }
 
 export function prompt({ instruction, contexts: [first] }) {
@@ -38,18 +42,28 @@ function boundary(context) {
     context && folded("How the new context opened", false, messages(context.opening)));
 }
 
+function newThread({ system, tools, opening }) {
+  return h("div.boundary", h("p", "The agent starts another context"),
+    folded("How the new context opened", false, [aside("shown", "system", system), ...messages(opening),
+      aside("shown", "tools", tools.map((schema) => String(schema.function?.name)).join(", "))]));
+}
+
 /** `isPage` makes each turn a stop for the keys, with its command. A long episode opens at `wanted`. */
 export function turns(episode, { isPage, most, wanted }) {
   const hints = episode.grades.flatMap((grade) => (grade.score?.hints ?? []).map((hint) => ({ ...hint, grade })));
   const turn = (each, at) => {
     const request = each.is_summary && episode.contexts.findLast((context) => context.first_turn <= at)?.summary_request;
     const href = link("episode", { text: current().query.text, turn: at }, episode.row.id);
+    const isAgents = typeof each.request === "number";
+    const opened = isAgents && at > 0 && episode.contexts.find((context) => context.first_turn === at);
     return [
+      opened && newThread(opened),
       h(each.is_summary ? "article.turn.summary" : "article.turn", isPage ? { id: `turn-${at}`, tabindex: -1, "data-stop": href } : {},
         h("a.turn-number", { href, "aria-label": `Turn ${at}`, title: `Turn ${at}: ${counted(each.sampled_tokens, "token")}` }, at),
         h("div.turn-body",
           isPage && shellCommand(`${episode.shell} --turn ${at}`),
           hints.filter((hint) => hint.turn === at).map((hint) => aside("hint", `Hint from ${hint.grade.grader}`, hint.text)),
+          isAgents && each.request !== at && h("span.muted", `Answer ${each.request} in the order of time`),
           request && folded("The request for a summary", false, block(request, "prose")),
           aside("reasoning", "Reasoning", each.reasoning),
           each.is_summary ? aside("summary", "Summary", each.text || " ") : each.text && block(each.text, "prose"),
