@@ -1,6 +1,7 @@
 """What an agent's model sampled is what the trainer learns from, whatever the agent does."""
 
 import asyncio
+import socket
 from itertools import compress, count
 from random import Random
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from envfarm.episode import Hint, Segment
 from envfarm.policy.learning import TrainerSetup
 from envfarm.policy.protocol import Call
 from envfarm.policy.responder import ChatRequest
+from envfarm.serving.connections import serve_connection
 from envfarm_trainer import advantages, grpo, models
 from envfarm_trainer.hints import by_turn, hinted_turns
 from envfarm_trainer.policy import HfPolicy
@@ -165,6 +167,40 @@ async def test_nor_from_a_call_that_it_was_not_given():
     await ask(recording, OPENING + answered(response, "text"), TOOLS)
     assert sizes(recording) == [1, 1]
     assert [call.answered_by for call in recording.turns[0].tool_calls] == ["agent", None]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+async def test_the_official_clients_own_echo_grows_one_segment(streams):
+    from openai import AsyncOpenAI
+
+    said = [assistant("", READ, READ, reasoning_content="Hm."), assistant("Done."), assistant("")]
+    recording, watched = scripted("hermes", [written("hermes", each) for each in said])
+    chat = {"model": "any", "messages": [user("Go.")], "tools": TOOLS}
+
+    async def answer(completions):
+        if not streams:
+            return await completions.create(**chat)
+        async with completions.stream(**chat) as stream:
+            return await stream.get_final_completion()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+
+        async def serve():
+            while True:
+                sock, _ = await asyncio.get_running_loop().sock_accept(listener)
+                await serve_connection(recording, sock)
+
+        server, url = asyncio.create_task(serve()), f"http://127.0.0.1:{listener.getsockname()[1]}"
+        async with AsyncOpenAI(base_url=f"{url}/v1", api_key="none", timeout=60) as client:
+            for _ in said:
+                message = (await answer(client.chat.completions)).choices[0].message
+                outputs = [output(call.id, "text") for call in message.tool_calls or ()]
+                chat["messages"] += [message.model_dump(), *(outputs or [user("Go on.")])]
+        server.cancel()
+        await asyncio.wait([server])
+    watched.check(recording)
+    assert sizes(recording) == [3]
 
 
 async def interleaved():
