@@ -23,6 +23,8 @@ from envfarm.policy.protocol import Call
 from envfarm.runs.attention import scores_of
 from envfarm.task import Task
 
+_NO_AGENT = "an agent program makes its own calls, so it cannot be stepped; use `envfarm run`"
+
 
 class Step(NamedTuple):
     output: str
@@ -52,6 +54,8 @@ class Stage:
     """What all of an `Env`'s episodes share."""
 
     def __init__(self, config: EnvConfig) -> None:
+        if config.harness.agent:
+            raise InputError(f"harness.agent: {_NO_AGENT}")
         self.config = config
         self.farm = Farm(**dict(config.farm))
         self.models = Models(config.models)
@@ -61,6 +65,8 @@ class Stage:
         if not isinstance(task, Task):
             raise InputError(f"task: should be an envfarm.Task (got {type(task).__name__})")
         with naming(f"task '{task.name}'"):
+            if task.agent:
+                raise InputError(f"agent: {_NO_AGENT}")
             check_task(self.config.farm, self.models, None, task)
             self.harness.check(task)
 

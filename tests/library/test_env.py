@@ -259,11 +259,14 @@ async def test_bad_input_names_its_key(env, tmp_path):
         ({"limit": {}}, "config: limit: unknown key"),
         ({"farm": {"backend": "docker"}}, "unknown backend 'docker'"),
         (tmp_path / "run.toml", "run.toml: limits.turns"),
+        ({"harness": {"agent": {"command": "a"}}}, "harness.agent: .* cannot be stepped"),
         (3, "should be a path or a mapping"),
     ]:
         with pytest.raises(InputError, match=cause):
             Env(config)
     with pytest.raises(InputError, match=r"should be an envfarm\.Task \(got str\)"):
         await env.reset("tasks/semver-sort")
+    with pytest.raises(InputError, match="task 'add': agent: an agent program"):
+        await env.reset(add_task(agent={"command": "a"}))
     with pytest.raises(InputError, match=r"task 't': graders\[0\]\.type"):
         await env.reset(Task(name="t", instruction="Go.", graders=[{"type": "pytset"}]))
