@@ -5,11 +5,18 @@ import json
 import pytest
 from atif import Trajectory
 
+from envfarm.config import RunConfig
+from envfarm.controller.progress import Progress
+from envfarm.controller.regrade import Regrade
+from envfarm.episode import Stop
 from envfarm.formats.corpus import load_corpus
 from envfarm.policy.protocol import Call, Reply
-from envfarm.runs.reader import read_transcript
+from envfarm.runs.reader import read_facts, read_transcript
+from envfarm.runs.regrades import RegradeWriter
 from envfarm_graders.rubric.evidence import Evidence
 from exports.samples import TASK, episode, export_to, exported_rows, make_run
+from judge.conftest import no_real_server, server  # noqa: F401
+from judge.mock_server import prompt_of
 from recording.chats import (
     LS,
     OPENING,
@@ -23,6 +30,8 @@ from recording.chats import (
     user,
     wire_call,
 )
+from replay.recording import store
+from support import add_task
 from viewer.conftest import browser, page  # noqa: F401
 from viewer.serving import opened, visit
 
@@ -72,6 +81,18 @@ def test_a_judge_sees_the_agents_own_tools_in_time_order(played):
     assert "Call 2: submit" in shown and "Pass me." not in shown and "Forged" not in shown
     assert shown.count("unchecked") == 3 and shown.count("may not have run") == 1
     assert "/workspace" in shown
+
+
+@pytest.mark.vm
+@pytest.mark.usefixtures("sandboxes")
+async def test_a_regrade_shows_a_judge_the_same(played, tmp_path, server):  # noqa: F811
+    task = add_task({"type": "rubric", "criteria": [{"text": "It is tidy."}]})
+    played = played.model_copy(update={"stop": Stop.SUBMITTED})
+    run = store(tmp_path, task, played, models={"judge": {"spec": "openai:tiny"}})
+    config = RunConfig.model_validate(read_facts(run).config)
+    await Regrade(run, config, None).execute(RegradeWriter(run, config), Progress())
+    shown = prompt_of(server.requests[0])
+    assert shown.index("Call 2: submit") < shown.index("pwd") and shown.count("unchecked") == 3
 
 
 def test_a_chat_row_is_a_thread_and_copied_answers_have_no_weight(run, tmp_path):
