@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from envfarm.farm.backends.syscalls import pidfd_open
 from envfarm.processes import tethered
 
 _OUTPUT_BYTES = 1 << 16
@@ -54,7 +55,7 @@ class Child:
         loop = asyncio.get_running_loop()
         exited: asyncio.Future[int] = loop.create_future()
         try:
-            descriptor = os.pidfd_open(self._process.pid)
+            descriptor = pidfd_open(self._process.pid)
         except OSError:
             self._process.kill()
             self._process.wait()

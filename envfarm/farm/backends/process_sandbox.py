@@ -12,6 +12,7 @@ from envfarm.errors import FarmError
 from envfarm.farm.backends.child import Child
 from envfarm.farm.backends.process_files import bubblewrap
 from envfarm.farm.backends.process_table import ProcessTable
+from envfarm.farm.backends.syscalls import pidfd_open, pidfd_send_signal
 from envfarm.farm.runtime import Runtime
 from envfarm.farm.usage import private_mib
 from envfarm.guest import sandbox, task_root
@@ -52,7 +53,7 @@ class Sandbox:
             greeting, notes, _, _ = self.connection.recvmsg(1, socket.CMSG_SPACE(_CREDENTIALS.size))
             if greeting:
                 self._agent_pid = _CREDENTIALS.unpack(notes[0][2])[0]
-                self._agent = os.pidfd_open(self._agent_pid)
+                self._agent = pidfd_open(self._agent_pid)
                 self._namespace = os.readlink(f"/proc/{self._agent_pid}/ns/pid_for_children")
                 return
         raise FarmError(await self.child.describe_failure())
@@ -90,7 +91,7 @@ def _command(runtime: Runtime, image: Path, folder: Path, port: int) -> list[str
 async def _kill(pidfd: int) -> None:
     try:
         with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+            pidfd_send_signal(pidfd, signal.SIGKILL)
         await _readable(pidfd, None)
     finally:
         os.close(pidfd)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from envfarm.farm import host
+from envfarm.farm.backends.syscalls import copy_file_range
 
 _DISK_FEATURES = (
     "none,extent,dir_index,dir_nlink,filetype,ext_attr,extra_isize,large_file,huge_file,"
@@ -49,8 +50,6 @@ def copy(source: Path, target: Path) -> None:
         new.truncate(os.fstat(old.fileno()).st_size)
         for offset, length in data_runs(old.fileno()):
             while length:
-                if not (
-                    done := os.copy_file_range(old.fileno(), new.fileno(), length, offset, offset)
-                ):
+                if not (done := copy_file_range(old.fileno(), new.fileno(), length, offset)):
                     raise OSError(errno.EIO, "The file shrank while it was copied", str(source))
                 offset, length = offset + done, length - done
