@@ -33,7 +33,9 @@ async def run_in_parts(
         for _ in range(PARCEL_CHUNK_BYTES, size, PARCEL_CHUNK_BYTES):
             chunks.append((await link.call("collect", parcel=parcel))[1][:PARCEL_CHUNK_BYTES])
         return (header, b"".join(chunks)), timed_out
-    except BaseException:
+    except BaseException as error:
         with suppress(FarmError, GuestError):
             await link.tell("discard", parcel=parcel)
+        if isinstance(error, OSError):
+            raise GuestError(f"the machine lost a command's data: {error.strerror}") from None
         raise
