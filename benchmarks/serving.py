@@ -131,7 +131,7 @@ async def swap_under_load(policy: HfPolicy, side: Side, store: Path) -> bool:
 async def measure(rounds: int, folder: Path) -> bool:
     policy = HfPolicy(SMOL, Sampling(threads=1))
     await policy.open()
-    queue, listener = Queued(policy.responder(), STREAMS, 0), access.listen("127.0.0.1", 0)
+    queue, listener = Queued(await policy.responder(), STREAMS, 0), access.listen("127.0.0.1", 0)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     async with (
         listening(listener, queue, SMOL, Serve(), None, dict),

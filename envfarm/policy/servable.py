@@ -35,7 +35,7 @@ class ServablePolicy(Policy, Protocol):
     @property
     def model(self) -> str: ...
 
-    def responder(self) -> Completer:
+    async def responder(self) -> Completer:
         """Once it is open."""
 
     def follower(self) -> Follower:

@@ -56,9 +56,9 @@ class Endpoint:
             self._guard(request)
             whole = await self._route(request, stream)
             return await self._send(request, _json(whole)) if whole else stream
-        except ConnectionError:
-            return stream
         except Exception as error:
+            if not request.transport or request.transport.is_closing():
+                return stream
             refusal = _refusal(error)
         if stream.prepared:
             await self._send_events(request, stream, [answers.error(refusal)])

@@ -46,7 +46,7 @@ async def serve(
         await policy.open()
         if follower and first:
             await follower.catch_up(first)
-        queue = Queued(policy.responder(), config.sampling.batch_size, settings.queue)
+        queue = Queued(await policy.responder(), config.sampling.batch_size, settings.queue)
 
         def health() -> dict[str, int]:
             return {"weight_version": follower.version if follower else 0, "requests": queue.taken}

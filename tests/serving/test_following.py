@@ -64,6 +64,19 @@ async def test_twenty_swaps_under_load_drop_and_garble_nothing(tiny, tmp_path, c
     assert versions.gaps(later, shift=-1).mean() > 0.05
 
 
+async def test_swaps_do_not_starve_a_long_context(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("envfarm_trainer.decoding.choice._PREFILL_TOKENS", 4)
+    versions = Versions(tiny, tmp_path / "store")
+    async with served(f"hf:{tiny}", tmp_path / "store") as client:
+        create = client.completions.create
+        asking = asyncio.create_task(create(model="", prompt=[50] * 300, max_tokens=1))
+        await reaches(client, requests=1)
+        for version in range(1, 4):
+            await versions.publish(version)
+            await reaches(client, weight_version=version)
+        assert (await asking).weight_versions in ([0], [1])
+
+
 async def test_a_store_may_be_late_damaged_gone_or_begun_again(tiny, tmp_path, caplog):
     store = tmp_path / "the store"
     versions = Versions(tiny, store)

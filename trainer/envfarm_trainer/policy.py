@@ -74,11 +74,11 @@ class HfPolicy:
         source = self._store
         await self.swap(lambda weights: weights.stage(source, version))
 
-    def responder(self) -> Completer:
-        return ModelResponder(self._opened())
+    async def responder(self) -> Completer:
+        return await ModelResponder.open(self._opened())
 
     def follower(self) -> Follower:
-        return StoreFollower(SamplerTarget(self))
+        return StoreFollower(SamplerTarget(self, self._opened))
 
     async def swap(self, stage: Callable[["Weights"], "Staged"]) -> None:
         async with self._loading:

@@ -70,6 +70,13 @@ class Sampler:
         finally:
             self._waiting.pop(completion, None)
 
+    async def first_in_line_advances(self) -> None:
+        """Returns once the oldest turn, if there is one, has another token or has left."""
+        if turn := next(iter(self._waiting), None):
+            so_far = len(turn.token_ids)
+            while turn in self._waiting and len(turn.token_ids) == so_far:
+                await asyncio.sleep(_GATHER_SECONDS)
+
     async def close(self) -> None:
         self._serving.cancel()
         self.engine.shut_down()

@@ -115,8 +115,8 @@ class _RemotePolicy:
         # The engines go on sampling until the folder is whole.
         await pool.advance(version, await thread.run(mirror.fetch, version))
 
-    def responder(self) -> Completer:
-        return ModelResponder(self._opened())
+    async def responder(self) -> Completer:
+        return await ModelResponder.open(self._opened())
 
     def follower(self) -> Follower:
         urls = [dialect.link.url for dialect in self._dialects]

@@ -57,6 +57,9 @@ async def answer(
     An engine may have sampled on past a stop string. The turn keeps those tokens, and the
     response's `sampled_tokens` leaves them out.
     """
+    if request.decoding.logprobs and not source.embedded:
+        param = "logprobs" if isinstance(request, TextRequest) else "top_logprobs"
+        raise unsupported(param, "should be 0, as engines give no alternatives here")
     if isinstance(request, TextRequest):
         return await verbatim(source, turn, request.decoding, listener)
     if request.required or request.schema is not None:
@@ -83,8 +86,6 @@ async def verbatim(
     source: TokenSource, turn: Completion, decoding: Decoding, listener: Listener | None
 ) -> Response:
     """Like `answer`, but all that is sampled is text."""
-    if decoding.logprobs and not source.embedded:
-        raise unsupported("top_logprobs", "engines give only the sampled tokens' log-probs")
     if decoding.temperature is not None:
         turn.temperature = decoding.temperature if decoding.temperature >= _COLDEST else 0.0
     if decoding.top_p == 0:

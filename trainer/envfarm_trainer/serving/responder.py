@@ -7,8 +7,9 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from random import Random
+from typing import Self
 
-from envfarm.errors import PolicyError
+from envfarm.errors import InputError, PolicyError
 from envfarm.policy.responder import (
     ChatRequest,
     Decoding,
@@ -39,6 +40,14 @@ class ModelResponder:
         self._resting: dict[bytes, object] = {}
         """By the digest of its last request, the name that a conversation has in the source."""
         self._quiet_until = 0.0
+
+    @classmethod
+    async def open(cls, source: TokenSource) -> Self:
+        try:
+            await answering.speller_of(source)
+        except PolicyError as error:
+            raise InputError(f"this model's tokens cannot be streamed: {error}") from None
+        return cls(source)
 
     async def chat(self, request: ChatRequest, listener: Listener | None = None) -> Response:
         source, messages = self._source, request.messages

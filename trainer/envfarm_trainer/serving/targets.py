@@ -13,6 +13,7 @@ from envfarm.episode import Segment
 from envfarm.errors import InputError, PolicyError
 from envfarm.scratch import Scratch
 from envfarm_trainer.remote.faults import Fault, Mismatch, Unfit
+from envfarm_trainer.sampler import Sampler
 from envfarm_trainer.store import Store
 from envfarm_trainer.thread import LAYER_SECONDS, WorkerThread
 
@@ -60,14 +61,16 @@ class _Folders:
 
 
 class SamplerTarget:
-    def __init__(self, policy: "HfPolicy") -> None:
-        self._policy = policy
+    def __init__(self, policy: "HfPolicy", sampler: Callable[[], Sampler]) -> None:
+        self._policy, self._sampler = policy, sampler
         self._folders = _Folders(None)
 
     async def check(self) -> None:
         """It can always take weights."""
 
     async def load_version(self, store: str, version: int, is_for_engines: bool) -> None:
+        # A swap empties the cache, so swaps in quick succession could starve a long context.
+        await self._sampler().first_in_line_advances()
         if not is_for_engines:
             await self._policy.load_weights(store, version)
             return
