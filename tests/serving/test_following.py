@@ -106,6 +106,21 @@ async def test_a_store_may_be_late_damaged_gone_or_begun_again(tiny, tmp_path, c
             assert await serves(client, versions, version)
 
 
+async def test_a_store_at_a_url_is_followed(tiny, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("envfarm.serving.server._REMOTE_POLL_SECONDS", 0.01)
+    caplog.set_level("INFO", "envfarm")
+    versions = Versions(tiny, store := f"memory://{tmp_path.name}")
+    await versions.publish(0)
+    async with served(f"hf:{tiny}", store) as client:
+        await versions.publish(1)
+        await reaches(client, weight_version=1)
+        assert await serves(client, versions, 1)
+    assert caplog.text.count("serving version") == 2
+    with pytest.raises(InputError, match=r"--store: .*nothing"):
+        async with served(f"hf:{tiny}", "nothing://here"):
+            pass
+
+
 async def test_a_run_is_followed_to_its_last_version(tiny, tmp_path):
     train = {"weights": {"store": str(tmp_path / "shared")}}
     config, run = RunConfig(tasks="t", policy="p", group_size=2, train=train), tmp_path / "run"
