@@ -78,7 +78,7 @@ def _call(call: WireCall, was_cut: bool, redact: Redact) -> Call:
         # Servers send nothing for a call with no arguments.
         args = from_json(redact(text if was_cut else text.strip() or "{}").encode())
         json.dumps(args, allow_nan=False)
-    except (ValueError, RecursionError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         cause = "your reply was cut off at its limit on tokens" if was_cut else error
         return Call(name, malformed=f"the arguments are not valid JSON: {cause}.")
     if not isinstance(args, dict):
