@@ -74,6 +74,8 @@ class Env:
             grading = self._own(asyncio.create_task(Play.grade(new)))
             for play in new:
                 play.grading = grading
+                # At once, so that no later step can change what is graded.
+                play.policy.stop()
         for grading in {play.grading for play in plays if play.grading}:
             # A caller that is cancelled can ask again, and gets the same verdict.
             await asyncio.wait([grading])

@@ -117,7 +117,6 @@ class Play:
         self._rollout = rollout
 
     async def _grade_alone(self) -> Scorecard:
-        self.policy.stop()
         await asyncio.wait([self.rolling])
         episode, _, carried = self._rollout
         stage = self.stage

@@ -77,6 +77,7 @@ async def test_whatever_a_model_writes_as_a_call_is_answered(env):
         ("shell", '{"command": "ls"', "not valid JSON"),
         ("shell", '{"timeout": NaN}', "not valid JSON"),
         ("shell", "[" * 100_000, "not valid JSON"),
+        ("shell", {"command": {"ls"}}, "not valid JSON"),
         ("shell", "[1]", "one JSON object"),
         ("shell", {"command": 1}, "Usage: shell("),
         ("shell", "", "command: required"),
@@ -94,9 +95,11 @@ async def test_grading_ends_an_episode_and_scores_it_as_it_stands(env, calls, re
     for call in calls:
         await episode.step(*call)
     Fixed.calls.clear()
-    first, second = await asyncio.gather(episode.grade(), episode.grade())
+    first, late, second = await asyncio.gather(
+        episode.grade(), episode.step("write_file", FIX), episode.grade()
+    )
     assert (first.reward, first.status, first.stop) == (reward, "truncated", "token_limit")
-    assert await episode.step("write_file", FIX) == ENDED
+    assert late == await episode.step("write_file", FIX) == ENDED
     assert first == second == await episode.grade()
     assert len(Fixed.calls) == 1
 
