@@ -1,9 +1,9 @@
 """Tasks that a config holds as objects. They are saved in the run, for what reads it later."""
 
-import filecmp
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +65,8 @@ def _compare(tasks: TaskSet, file: Path) -> None:
     # Beside it, since a row's paths are relative to its file.
     tasks.save(draft := file.with_name(f".given-{secrets.token_hex(8)}.jsonl"))
     try:
-        if not filecmp.cmp(draft, file, shallow=False):
+        # Not their bytes, which differ with a dict's order, and with each key that tasks gain.
+        if any(a != b for a, b in zip_longest(TaskSet.load(draft), TaskSet.load(file))):
             raise InputError(f"{file}: holds other tasks than these; give another `out`")
     finally:
         draft.unlink()

@@ -76,16 +76,19 @@ class TestRuns:
         assert capsys.readouterr().err.count("backend: ") == 2
 
     def test_task_objects_are_saved_for_resume_and_regrade(self, tmp_path):
-        tasks = TaskSet.generate(lambda n, _: add_task(name=f"add-{n}"), 2)
+        env = {"A": "1", "B": "2"}
+        tasks = TaskSet.generate(lambda n, _: add_task(name=f"add-{n}", env=env), 2)
         config = PROCESS | {"tasks": tasks, "out": tmp_path / "out"}
         result = envfarm.run(config)
         assert list(TaskSet.load(result.path / "tasks.jsonl")) == list(tasks)
-        assert envfarm.run(config, resume=True).summary == result.summary
+        equal = [add_task(name=task.name, env=dict(reversed(env.items()))) for task in tasks]
+        assert envfarm.run(config | {"tasks": equal}, resume=True).summary == result.summary
         assert json.loads(cli("regrade", result.path, "--json").stdout)["compared"] == 2
         kept = []
         for change, resume, cause in [
             ({}, False, "already holds a run; pass resume=True"),
             ({"tasks": tasks[:1]}, True, "holds other tasks than these"),
+            ({"tasks": [tasks[0], add_task(name="add-1")]}, True, "holds other tasks than these"),
             ({"seed": 1}, True, "seed was 0, and is now 1"),
         ]:
             with pytest.raises(InputError, match=cause) as caught:
@@ -93,6 +96,13 @@ class TestRuns:
             # As a notebook does. The run's lock must not be held by it.
             kept.append(caught)
         assert envfarm.run(config, resume=True).status == "finished"
+
+    def test_each_part_of_a_mix_may_be_objects_or_a_path(self, tmp_path):
+        add_task_folder(tmp_path / "add")
+        tasks = [add_task(NEEDS_THE_FIX, name=name, tags=[name]) for name in "ab"]
+        result = envfarm.run(PROCESS | {"mix": [{"tasks": "add"}, {"tasks": tasks, "tags": ["b"]}]})
+        assert rewards(result) == {"add": 1, "b": 1}
+        assert list(TaskSet.load(result.path / "mix-1.jsonl")) == tasks
 
     def test_a_run_that_fails_raises(self):
         task = add_task(plugin("Faulty", fault="raise"))
