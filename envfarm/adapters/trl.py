@@ -96,6 +96,14 @@ class TrlEnv:
             "environment": environment,
         }
 
+    def _task(self, name: str, number: int) -> Task:
+        """Another `TrlEnv`'s row would pair one task's prompt with another's VM and graders."""
+        if number < len(self._tasks):
+            tasks, index = self._tasks[number]
+            if (task := tasks[index]).name == name:
+                return task
+        raise InputError(f"task '{name}': its row is not from this TrlEnv's `dataset`")
+
     def _environment(self, schemas: list[dict[str, Any]]) -> str:
         if (key := json.dumps(schemas)) not in self._tool_sets:
             methods = {schema["function"]["name"]: method_for(schema) for schema in schemas}
@@ -135,11 +143,10 @@ class _Rollout:
     def __init__(self, owner: TrlEnv) -> None:
         self._owner = owner
 
-    def reset(self, task_index: int, **_: object) -> None:
+    def reset(self, task: str, task_index: int, **_: object) -> None:
         """TRL resets one at a time, so this does not wait: VMs start while the model samples."""
-        tasks, index = self._owner._tasks[task_index]
-        self._task_index = task_index
-        self._opening = self._owner._host.thread.start(self._owner._env.reset(tasks[index]))
+        owner, self._task_index = self._owner, task_index
+        self._opening = owner._host.thread.start(owner._env.reset(owner._task(task, task_index)))
 
     async def _episode(self) -> OpenEpisode:
         return await asyncio.wrap_future(self._opening)

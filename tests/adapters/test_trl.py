@@ -74,6 +74,9 @@ async def test_each_rollout_has_its_tasks_tools_and_each_group_its_rewards():
         [first], [second] = env.dataset(tasks[:1]), env.dataset(tasks[1:])
         assert "/src" in first["prompt"][0]["content"]
         assert first["prompt"][1] == {"role": "user", "content": "Fix add."}
+        for stale in ({"task": "another"}, {"task_index": 2}):
+            with pytest.raises(InputError, match="not from this TrlEnv"):
+                reset(env, [first | stale])
         rollouts = reset(env, [first, first, second, second])
         members = inspect.getmembers(type(rollouts[0]), inspect.isfunction)
         assert [name for name, _ in members if name[0] != "_"] == ["reset", "submit", "write_file"]
