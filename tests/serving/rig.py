@@ -6,7 +6,6 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from itertools import count
 
-import openai
 import pytest
 import torch
 
@@ -23,7 +22,15 @@ HI = [{"role": "user", "content": "hi"}]
 LEGACY = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 
 
+def refused(match=None):
+    import openai
+
+    return pytest.raises(openai.BadRequestError, match=match)
+
+
 def client_for(url, key="none"):
+    import openai  # Here, as it would slow the collection of the quick subset.
+
     direct = openai.DefaultAsyncHttpxClient(trust_env=False)
     return openai.AsyncOpenAI(base_url=url, api_key=key, max_retries=0, http_client=direct)
 

@@ -4,13 +4,12 @@ import asyncio
 import json
 from random import Random
 
-import openai
 import pytest
 import torch
 
 from envfarm_trainer import models
 from envfarm_trainer.decoding.scheduler import Scheduler
-from serving.rig import HI, LEGACY, reaches, served
+from serving.rig import HI, LEGACY, reaches, refused, served
 from trainer.tiny import CONTEXT, tokenizer
 
 pytestmark = [pytest.mark.heavy, LEGACY]
@@ -96,7 +95,7 @@ async def test_a_prompt_is_text_or_ids_or_several(client):
         stream = await client.completions.create(prompt=ids, stream=True, **options)
         assert "".join([chunk.choices[0].text async for chunk in stream]) == choice.text != ""
     for bad in ([len(tokenizer())], [-1], [], [1.5]):
-        with pytest.raises(openai.BadRequestError, match="prompt"):
+        with refused(match="prompt"):
             await client.completions.create(prompt=bad, **options)
 
 
@@ -107,7 +106,7 @@ async def test_a_full_context_ends_an_answer_and_refuses_a_prompt(client):
         client.completions.create(model="", prompt=[50] * CONTEXT),
         chat(client, [{"role": "user", "content": "x" * CONTEXT}], stream=True),
     ):
-        with pytest.raises(openai.BadRequestError) as caught:
+        with refused() as caught:
             await asking
         assert caught.value.code == "context_length_exceeded"
 
@@ -129,7 +128,7 @@ async def test_a_schema_and_a_required_call_are_kept(client):
         "response_format": {"response_format": shape},
         "strict": {"tools": [PICK]},
     }.items():
-        with pytest.raises(openai.BadRequestError, match=param):
+        with refused(match=param):
             await chat(client, **options)
 
 

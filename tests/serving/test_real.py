@@ -2,14 +2,13 @@
 
 import json
 
-import openai
 import pytest
 import torch
 from huggingface_hub import snapshot_download
 
 from engines.real_vllm import vllm_server
 from envfarm.policy.learning import Feed
-from serving.rig import LEGACY, Versions, reaches, say, served, steady_load, versions_in
+from serving.rig import LEGACY, Versions, reaches, refused, say, served, steady_load, versions_in
 from trainer.tiny import save_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800), LEGACY]
@@ -67,7 +66,7 @@ async def test_vllm_takes_twenty_swaps_under_load(tmp_path):
             stream = await client.completions.create(**options, stream=True)
             assert "".join([c.choices[0].text async for c in stream]) == whole.choices[0].text
         assert (await client.completions.create(model="", prompt=[50] * 2047)).usage
-        with pytest.raises(openai.BadRequestError, match="logprobs"):
+        with refused(match="logprobs"):
             await client.completions.create(model="", prompt="def", logprobs=1)
         async with steady_load(client, streams=4, tokens=32) as said:
             for version in range(1, 21):
