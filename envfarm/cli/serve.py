@@ -32,6 +32,7 @@ def serve(
     """Serve a model through an OpenAI-compatible API, and keep its weights up to date."""
     from envfarm.cli.interrupts import run_until_signal
     from envfarm.config.serve import ServeConfig
+    from envfarm.farm.limits import raise_soft_limits
     from envfarm.formats.config_file import load_config, overrides_from
     from envfarm.runs.newest_weights import whereabouts
     from envfarm.serving import server
@@ -47,6 +48,7 @@ def serve(
     logger = logging.getLogger("envfarm")
     logger.setLevel(logging.INFO)
     logger.addHandler(_Lines())
+    raise_soft_limits()  # Each client in the queue holds a descriptor.
     status = run_until_signal(server.serve(settings, locate, _announce))
     # That is how a service manager asks for a normal end.
     raise typer.Exit(0 if status == 128 + signal.SIGTERM else status)

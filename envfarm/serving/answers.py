@@ -37,11 +37,22 @@ class Answer:
         choices = [self._ending(*each, key="message") for each in enumerate(responses)]
         return self._frame(choices) | self._usage(responses)
 
-    def chunk(self, index: int, news: Piece | Response) -> Json:
-        """A response brings whatever its pieces did not."""
+    def chunks(self, index: int, news: Piece | Response) -> list[Json]:
+        """A response brings whatever its pieces did not.
+
+        OpenAI's client needs choices to begin in order, and calls to come before the finish.
+        """
+        unbegun = [place for place in range(index) if not self._sent[place].has_begun]
+        choices = [self._choice(place, Piece(), "delta") for place in unbegun]
         if isinstance(news, Piece):
-            return self._frame([self._choice(index, news, "delta")])
-        return self._frame([self._ending(index, news, "delta")])
+            choices.append(self._choice(index, news, "delta"))
+        else:
+            ending = self._ending(index, news, "delta")
+            if news.call_ids:
+                choices.append(ending | {"finish_reason": None})
+                ending |= {"delta": {}, "logprobs": None}
+            choices.append(ending)
+        return [self._frame([choice]) for choice in choices]
 
     def last_chunks(self, responses: Sequence[Response]) -> list[Json]:
         wanted = self._body.stream_options.include_usage

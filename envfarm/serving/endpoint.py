@@ -116,7 +116,7 @@ class Endpoint:
             async for batch in batches:
                 ended |= {index: news for index, news in batch if isinstance(news, Response)}
                 if body.stream:
-                    chunks = [answer.chunk(*each) for each in batch]
+                    chunks = [chunk for each in batch for chunk in answer.chunks(*each)]
                     await self._send_events(request, stream, chunks)
         responses = [ended[index] for index in range(len(choices))]
         if not body.stream:

@@ -34,7 +34,8 @@ class Queued:
     @asynccontextmanager
     async def _place(self) -> AsyncIterator[None]:
         if self.taken >= self.places:
-            full = f"all {self.places} places in the queue are taken; each choice takes one"
+            places = f"{self.places} places (sampling.batch_size + serve.queue)"
+            full = f"all {places} are taken; each choice takes one"
             raise Refusal(full, "rate_limit_exceeded", status=429)
         self.taken += 1
         try:

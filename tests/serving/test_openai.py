@@ -120,16 +120,17 @@ async def test_a_schema_and_a_required_call_are_kept(client):
     assert (call.function.name, call.function.arguments) == ("wait", "{}")
     named = {"type": "function", "function": {"name": "pick"}}
     stream = await chat(client, tools=[PICK], tool_choice=named, stream=True)
-    *before, last = [chunk.choices[0] async for chunk in stream]
+    *before, said, last = [chunk.choices[0] async for chunk in stream]
     assert not any(choice.delta.content for choice in before) and last.finish_reason == "tool_calls"
-    assert json.loads(last.delta.tool_calls[0].function.arguments)["x"] in CHOICE["enum"]
+    assert json.loads(said.delta.tool_calls[0].function.arguments)["x"] in CHOICE["enum"]
     shape["json_schema"]["schema"] = {"type": "nonsense"}
-    for param, options in {
-        "response_format": {"response_format": shape},
-        "strict": {"tools": [PICK]},
-    }.items():
-        with refused(match=param):
-            await chat(client, **options)
+    with refused(match="response_format"):
+        await chat(client, response_format=shape)
+
+
+async def test_a_strict_tool_is_taken_though_no_call_is_required(client):
+    """The client's `parse` takes no other kind."""
+    assert (await chat(client, tools=[PICK], max_tokens=1)).usage.completion_tokens == 1
 
 
 async def test_a_next_turn_reads_only_what_is_new(client, monkeypatch):

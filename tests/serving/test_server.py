@@ -1,6 +1,7 @@
 """The queue, the guards and the command, on a socket of the test's own."""
 
 import asyncio
+import resource
 import signal
 import subprocess
 from contextlib import asynccontextmanager
@@ -9,6 +10,7 @@ import pytest
 
 from envfarm.config.serve import Serve
 from envfarm.errors import InputError
+from envfarm.policy.protocol import Call, Reply
 from envfarm.policy.responder import Piece
 from envfarm.serving import access
 from envfarm.serving.queueing import Queued
@@ -84,6 +86,29 @@ def test_off_loopback_a_key_is_required(monkeypatch):
 
 
 @pytest.mark.heavy
+async def test_the_clients_stream_helper_sees_each_call_end_though_choices_begin_out_of_order():
+    from serving.rig import client_for
+
+    class SecondFirst(Scripted):
+        async def chat(self, request, listener=None):
+            if request.decoding.seed == 0:
+                await until(lambda: self.requests)
+            return await super().chat(request, listener)
+
+    queue = Queued(SecondFirst(reply=Reply("Hello", [Call("ls"), Call("pwd")])), 2, 0)
+    with access.listen("127.0.0.1", 0) as listener:
+        async with (
+            listening(listener, queue, "m", Serve(), None, dict),
+            client_for(f"http://127.0.0.1:{listener.getsockname()[1]}/v1") as client,
+            client.chat.completions.stream(model="", n=2, seed=0, **HELLO) as stream,
+        ):
+            ended = [event.name async for event in stream if event.type.endswith("arguments.done")]
+    assert sorted(ended) == ["ls", "ls", "pwd", "pwd"]
+    choices = stream.current_completion_snapshot.choices
+    assert [(each.index, each.message.content) for each in choices] == [(0, "Hello"), (1, "Hello")]
+
+
+@pytest.mark.heavy
 async def test_slow_clients_are_dropped():
     (responder := Scripted([Piece("x" * 2**20)] * 32)).gate.clear()
     async with server(responder, client_seconds=0.3) as (send, queue):
@@ -122,10 +147,12 @@ async def test_the_command_takes_a_runs_config_and_drains_on_sigterm(tiny, tmp_p
     config.write_text(
         f'tasks = "t"\npolicy = "hf:{tiny}"\n[sampling]\nturn_tokens = 9\nthreads = 1'
     )
-    command = [*ENVFARM, "serve", config, "--set", "sampling.turn_tokens=120"]
+    few_files = ["sh", "-c", 'ulimit -Sn 100 && exec "$@"', "sh"]
+    command = [*few_files, *ENVFARM, "serve", config, "--set", "sampling.turn_tokens=120"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             async with client_for(process.stdout.readline().strip()) as client:
+                assert resource.prlimit(process.pid, resource.RLIMIT_NOFILE)[0] > 100
                 options = {"temperature": 0, "stream_options": {"include_usage": True}}
                 create = client.chat.completions.create
                 stream = await create(model="", messages=HI, stream=True, **options)

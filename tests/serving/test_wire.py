@@ -101,7 +101,7 @@ async def test_a_stream_brings_what_its_pieces_left_out():
     message = whole["choices"][0]["message"]
     for key, text in (("content", "Hey"), ("reasoning_content", "hm"), ("role", "assistant")):
         assert "".join(delta.get(key) or "" for delta in deltas) == message[key] == text
-    assert deltas[-1]["tool_calls"] == [{"index": 0} | message["tool_calls"][0]]
+    assert deltas[-2]["tool_calls"] == [{"index": 0} | message["tool_calls"][0]]
     assert message["tool_calls"][0]["function"] == {"name": "ls", "arguments": '{"path": "é"}'}
     assert (usage["usage"], usage["choices"], done) == (whole["usage"], [], b"[DONE]")
     assert chunks[-1]["weight_versions"] == whole["weight_versions"] == [3, 4]

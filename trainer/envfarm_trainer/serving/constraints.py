@@ -57,10 +57,6 @@ class Constraint:
 def of(request: ChatRequest, source: TokenSource) -> Constraint | None:
     """Raises `Refusal` for what cannot be promised."""
     if not request.required:
-        for place, tool in enumerate(request.tools):
-            if tool["function"].get("strict"):
-                cause = "is kept only if tool_choice requires a call"
-                raise unsupported(f"tools[{place}].function.strict", cause)
         if request.schema is None:
             return None
         if request.tools:
