@@ -38,6 +38,8 @@ __all__ = ["EnvfarmEnvironment"]
 _CPU_SLOTS = 4096
 _CANNOT_RUN = 126
 _MOST_LOGGED = 5
+# Of each stream. The host holds several copies, outside the farm's budget.
+_MOST_OUTPUT = 32 << 20
 
 
 class RuntimeRequestError(RuntimeError):
@@ -144,7 +146,7 @@ class EnvfarmEnvironment(BaseEnvironment):
                     env=self._merge_env(env),
                     cwd=cwd,
                     user=None if user is None else str(user),
-                    max_output=vm.most_output,
+                    max_output=min(vm.most_output, _MOST_OUTPUT),
                 )
             except ValueError as error:
                 return ExecResult(stdout="", stderr=f"{error}\n", return_code=_CANNOT_RUN)
@@ -217,7 +219,9 @@ class EnvfarmEnvironment(BaseEnvironment):
         farm = await shared_farm(FarmConfig(**keys, cpu_slots=_CPU_SLOTS))
         self.logger.debug("envfarm: %s", farm.description)
         snapshot = await blueprint.snapshot(farm)
-        machine = Machine(farm, snapshot, self._mount_targets(), self._loose_files())
+        machine = Machine(
+            farm, snapshot, blueprint.launch, self._mount_targets(), self._loose_files()
+        )
         await machine.allow(rules)
         async with machine.use():
             return machine
@@ -250,8 +254,11 @@ class EnvfarmEnvironment(BaseEnvironment):
         return self.environment_dir if has_some else None
 
     async def _download_dir(self, source: str, target: Path | str, wanted: Filter) -> None:
+        paths = self.trial_paths
+        rewards = (paths.reward_text_path, paths.reward_json_path)
+        first = [path.name for path in rewards if path.parent == Path(target)]
         async with self._download(source) as download:
-            await download.folder(str(source), Path(target), wanted)
+            await download.folder(str(source), Path(target), wanted, first)
 
     @asynccontextmanager
     async def _download(self, source: str) -> AsyncIterator[Download]:

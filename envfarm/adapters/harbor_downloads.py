@@ -63,13 +63,19 @@ class Download:
         # A file in /proc claims to be empty.
         await self._copy(source, target, status.mode, status.size or self._room)
 
-    async def folder(self, source: str, target: Path, wanted: Filter = lambda *_: True) -> None:
-        """Shallow paths go first, so that a reward does not wait behind a tree of logs."""
+    async def folder(
+        self, source: str, target: Path, wanted: Filter = lambda *_: True, first: Sequence[str] = ()
+    ) -> None:
+        """Takes the names in `first`, which no others can crowd out, and then shallow paths."""
         if not stat.S_ISDIR((await _status_of(self._vm, self._vm.absolute(source))).mode):
             raise OSError(errno.ENOTDIR, "Not a directory", source)
         with _on_the_host():
             target.mkdir(parents=True, exist_ok=True)
         root, folders = self._vm.absolute(source), deque([""])
+        for name in first:
+            with suppress(OSError):
+                status = await _status_of(self._vm, posixpath.join(root, name))
+                await self._take(root, name, status, target / name)
         while folders and self._room >= 0:
             folder = folders.popleft()
             for name, status in await self._list(root, folder):
@@ -162,7 +168,7 @@ def stays_inside(link: bytes, depth: int) -> bool:
     """For a link `depth` folders down. A `..` after a name could climb out of another link."""
     parts = [part for part in link.split(b"/") if part not in (b"", b".")]
     ups = parts.count(b"..")
-    is_plain = 0 < len(link) <= _MOST_PATH_BYTES and b"\0" not in link
+    is_plain = 0 < len(link) < _MOST_PATH_BYTES and b"\0" not in link
     is_plain = is_plain and all(len(part) <= _MOST_NAME_BYTES for part in parts)
     return is_plain and not link.startswith(b"/") and ups <= depth and b".." not in parts[ups:]
 

@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from envfarm.adapters.harbor_uploads import upload_folder
@@ -14,7 +14,8 @@ from envfarm.farm.context import WHOLE_MACHINE
 from envfarm.farm.egress import egress
 from envfarm.farm.farm import Farm
 from envfarm.farm.images import get_image
-from envfarm.farm.snapshot import Snapshot
+from envfarm.farm.provision import start_services
+from envfarm.farm.snapshot import Snapshot, Step
 from envfarm.farm.vm import VM
 from envfarm.formats.foreign.container import Container
 from envfarm.formats.foreign.harbor import SETTINGS, container_of
@@ -48,6 +49,8 @@ class _Hosts(Strict):
 class Blueprint:
     container: Container
     task: Task
+    env: Mapping[str, str] = field(repr=False)
+    """These may be secrets, so an entrypoint that gets any starts after the snapshot."""
 
     @classmethod
     def read(
@@ -60,13 +63,10 @@ class Blueprint:
         container = container_of(environment, source, folder)
         fields = container.task_fields(folder) | _BARE | {"name": folder.name or "-"}
         fields["image"] = anchored(fields["image"], folder)
-        # These may be secrets, so they go into a snapshot only if its entrypoint needs them.
-        if fields["services"]:
-            fields["env"] = {**container.env, **env}
-        return cls(container, validate(Task, fields, folder / SETTINGS))
+        return cls(container, validate(Task, fields, folder / SETTINGS), env)
 
     async def snapshot(self, farm: Farm) -> Snapshot:
-        task = self.task
+        task = self.task.model_copy(update={"services": []}) if self.env else self.task
         if task.services:
             workdir = self.container.workdir or (await get_image(task.image)).workdir or "/"
             enter = "mkdir -p {0} && cd {0} && ".format(shlex.quote(workdir))
@@ -78,6 +78,12 @@ class Blueprint:
         context = replace(snapshot.context, workspace=workdir)
         return replace(snapshot, context=context.with_user(self.container.user or image.user))
 
+    async def launch(self, vm: VM) -> None:
+        """Starts what the snapshot left out."""
+        if self.env:
+            context = vm.link.context
+            await start_services(self.task, replace(context, env={**context.env, **self.env}), vm)
+
 
 class Machine:
     """A guest that was wrecked is replaced by a fresh clone, so that there is something to grade.
@@ -86,10 +92,16 @@ class Machine:
     """
 
     def __init__(
-        self, farm: Farm, snapshot: Snapshot, folders: Sequence[str], files: Path | None
+        self,
+        farm: Farm,
+        snapshot: Snapshot,
+        launch: Step,
+        folders: Sequence[str],
+        files: Path | None,
     ) -> None:
         self._farm = farm
         self._snapshot = snapshot
+        self._launch = launch
         self._folders = folders
         self._files = files
         self._allowed: Sequence[str] = ()
@@ -130,6 +142,7 @@ class Machine:
         vm = await self._life.enter_async_context(self._farm.restore(self._snapshot))
         try:
             await self._furnish(vm)
+            await self._launch(vm)
             await self._network.enter_async_context(egress(vm.link, self._allowed))
         except BaseException as error:
             await self._end()

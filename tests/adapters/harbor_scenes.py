@@ -53,6 +53,7 @@ async def files(environment, logs):
     assert sorted(path.name for path in (logs / "some").rglob("*.*")) == ["a.log", "c.log"]
     await said(environment, "cd /logs/artifacts; echo kept >kept; ln -s /etc/passwd out")
     await said(environment, "truncate -s 1G /logs/artifacts/huge /logs/verifier/huge; touch done")
+    await said(environment, "cd /logs/verifier; touch $(seq 2100)")
 
 
 async def network(environment, logs):

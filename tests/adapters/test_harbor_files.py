@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envfarm.adapters.harbor_downloads import Download, not_excluded, stays_inside
-from envfarm.adapters.harbor_machine import Blueprint, rules_of
+from envfarm.adapters.harbor_machine import Blueprint, Machine, rules_of
 from envfarm.adapters.harbor_uploads import upload_file, upload_folder
 from envfarm.errors import FarmError, GuestError, InputError
 from support import write_files
@@ -98,6 +98,13 @@ async def test_a_download_is_bounded_and_takes_small_files_first(box, tmp_path):
     assert ["download_mib" in line for line in left_out] == [True, True, False]
 
 
+@pytest.mark.vm
+async def test_many_names_cannot_crowd_out_a_reward(box, tmp_path):
+    first = ["reward.json", "reward.txt"]
+    assert await take(box, "touch $(seq 9); echo 0 >reward.txt", tmp_path, 1 << 15, first=first)
+    assert listing(tmp_path) == {"reward.txt": (b"0\n", 0o644)}
+
+
 def guest_that_lists(name, mode):
     """It has this one name in every folder, and its files never end."""
 
@@ -151,8 +158,19 @@ def test_rules():
         rules_of("allowlist", ["0.0.0.0/0"])
 
 
-@pytest.mark.parametrize("entrypoint", ["", "ENTRYPOINT serve\n"])
-def test_variables_reach_a_snapshot_only_for_an_entrypoint(tmp_path, entrypoint):
-    write_files(tmp_path, {"environment/Dockerfile": f"FROM envfarm/python\n{entrypoint}"})
-    task = Blueprint.read(tmp_path / "environment", {}, {"KEY": "secret"}).task
-    assert task.env == ({"KEY": "secret"} if entrypoint else {})
+@pytest.mark.vm
+async def test_an_entrypoint_gets_variables_that_are_in_no_snapshot(sandboxes, tmp_path):
+    entrypoint = """[sh, -c, 'printenv KEY >seen; exec "$$@"', "-"]"""
+    compose = f"services:\n  main:\n    entrypoint: {entrypoint}\n"
+    source = write_files(tmp_path / "environment", {"docker-compose.yaml": compose})
+    settings = {"docker_image": "envfarm/python", "memory_mb": 512, "storage_mb": 2048}
+    blueprint = Blueprint.read(source, settings | {"workdir": "/app"}, {"KEY": "secret"})
+    snapshot = await blueprint.snapshot(sandboxes)
+    async with sandboxes.restore(snapshot) as vm:
+        assert (await vm.exec("printenv KEY; cat /app/seen", cwd="/")).stdout == b""
+    machine = Machine(sandboxes, snapshot, blueprint.launch, [], None)
+    try:
+        async with machine.use() as vm:
+            assert await vm.read("/app/seen") == b"secret\n"
+    finally:
+        await machine.close()
