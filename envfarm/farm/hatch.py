@@ -103,7 +103,8 @@ class Hatch:
             raise failure
         with suppress(OSError):
             ended.pop().result()
-        await inside.close()
+        with suppress(OSError):
+            await self._link.poll("close", stream=inside.number)
 
     async def _upload(self, inside: Stream, near: socket.socket) -> None:
         while data := await inside.read():

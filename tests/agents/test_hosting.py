@@ -6,6 +6,7 @@ import re
 import pytest
 
 from agents.puppets import COMMAND, FIX, HELLO, PROGRAM, Puppet, after, agent_task, play, python
+from envfarm import TaskSet
 from envfarm.controller.group import GroupCut
 from envfarm.episode import Status, Stop
 from envfarm.errors import BudgetSpent, InputError, PolicyError
@@ -13,7 +14,7 @@ from envfarm.farm import hatch
 from envfarm.policy.oracle import OraclePolicy
 from image_support import dockerfile
 from replay.recording import record, seen
-from support import add_task
+from support import ROOT, add_task, write_files
 
 pytestmark = pytest.mark.vm
 
@@ -113,8 +114,8 @@ async def test_a_retry_gets_the_answer_that_its_client_gave_up_on(sandboxes):
     code = f"""{HELLO}; os.system('sleep 99 &'); os.environ['PATIENCE'] = '0.3'
 while True:
     try: print({HELLO}); break
-    except TimeoutError: print('late')"""
-    puppet = Puppet("first", after(1, "second"))
+    except TimeoutError: print('late'); os.environ['PATIENCE'] = '99'; os.system('sleep 0.2')"""
+    puppet = Puppet("first", after(1.5, "second"))
     episode = await play(sandboxes, agent_task(command=python(code)), puppet)
     assert episode.agent.output.endswith("late\nsecond\n")
     assert len(puppet.heard) == len(episode.turns) == 2
@@ -174,3 +175,11 @@ async def test_a_replay_is_the_fresh_machine_and_the_submission(sandboxes, tmp_p
     assert "fresh machine plus the submitted files" in caplog.text
     with pytest.raises(InputError, match=r"agent program, .* pass 0 or 2"):
         await seen(run, "true", turn=1)
+
+
+async def test_the_manuals_agent_solves_its_task(sandboxes, tmp_path):
+    page = (ROOT / "docs/agents.md").read_text()
+    write_files(tmp_path, dict(re.findall(r'(?s) title="(.+?)"\n(.*?)```', page)))
+    [task] = TaskSet.load(tmp_path / "greet")
+    episode = await play(sandboxes, task, Puppet("echo hello >greeting"))
+    assert (episode.reward, episode.agent.status, len(episode.contexts)) == (1, 0, 1)

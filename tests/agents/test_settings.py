@@ -6,6 +6,7 @@ from envfarm import InputError, TaskSet
 from envfarm.config import FarmConfig, RunConfig
 from envfarm.controller.plan import check_task
 from envfarm.formats.config_file import load_config, parse_assignment
+from envfarm.formats.foreign import is_foreign_folder
 from envfarm.formats.twins import problem_digest
 from support import ADD_TOML, add_task, add_task_folder, write_files
 
@@ -34,6 +35,11 @@ def test_a_task_is_the_same_problem_after_it_is_saved(tmp_path, name):
 def test_a_bad_table_is_named(tmp_path, keys, words):
     with pytest.raises(InputError, match=words):
         list(TaskSet.load(add_task_folder(tmp_path / "add", f"{ADD_TOML}[agent]\n{keys}\n")))
+
+
+def test_harbors_table_of_that_name_does_not_make_a_task_ours(tmp_path):
+    files = {"task.toml": "[agent]\ntimeout_sec = 9\n[verifier]\n", "workspace/a": ""}
+    assert is_foreign_folder(write_files(tmp_path, files))
 
 
 def test_a_configs_image_is_relative_to_its_file(tmp_path):

@@ -5,7 +5,18 @@ import math
 from pathlib import Path
 
 from envfarm.config import RunConfig
-from envfarm.episode import Check, Context, Episode, Grade, Group, Hint, Score, ToolCall, Turn
+from envfarm.episode import (
+    AgentExit,
+    Check,
+    Context,
+    Episode,
+    Grade,
+    Group,
+    Hint,
+    Score,
+    ToolCall,
+    Turn,
+)
 from envfarm.runs.rows import Phase
 from envfarm.runs.writer import RunWriter
 from support import FIXED, add_task
@@ -159,6 +170,7 @@ def hostile(path):
         contexts=[Context(**shown, opening=opening, summary_request=text["request"])],
         grades=[*grades, grade(text["grader"], 1, is_judge=True)],
         forfeit=text["forfeit"],
+        agent=AgentExit(status=1, output=text["printed"]),
         submission={"<img src=x>\u202e.py": f"line:{HOSTILE}".replace("\0", "")},
     )
     writer = start(path, policy=text["policy"])
@@ -173,6 +185,6 @@ def hostile(path):
 EPISODE_FIELDS = [
     *("task", "system", "schema", "opening", "request", "text", "thought", "told"),
     *("summary", "tool", "key", "value", "output", "command", "path", "file", "old", "new"),
-    *("grader", "reason", "check", "why", "hint", "forfeit"),
+    *("grader", "reason", "check", "why", "hint", "forfeit", "printed"),
 ]
 OTHER_FIELDS = ["error", "policy", "metric", "stage", "failure"]

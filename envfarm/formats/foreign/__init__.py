@@ -32,6 +32,8 @@ def is_foreign_folder(folder: Path) -> bool:
     if "graders" in keys:
         return False
     theirs, ours = keys & HarborConfig.model_fields, keys & TaskSettings.model_fields
+    # Nearly every Harbor task has this table too.
+    ours.discard("agent")
     if "environment" in keys or "verifier" in keys or len(theirs) > len(ours):
         return not (folder / "workspace").is_dir() or not ours
     return (folder / "environment").is_dir()
