@@ -82,7 +82,7 @@ class HostedAgent:
             await self._calls.close()
         if self._recording.failure:
             raise self._recording.failure
-        if not (self._recording.stop or self.turns):
+        if not self.turns:
             said = self.exit.output.strip()[-_LAST_WORDS_CHARS:]
             words = f"its output ends: {said}" if said else "it printed nothing"
             raise StartError(f"the agent {how} before the model had answered it; {words}")
@@ -104,7 +104,9 @@ class HostedAgent:
         status = parse(_Exited, header).exit_code if by_itself else None
         text = output[-2 * _OUTPUT_BYTES :].decode(errors="replace")
         self.exit = AgentExit(status=status, output=text)
-        return f"exited with {status}" if by_itself else f"took over {self._seconds:g} s"
+        if by_itself:
+            return f"exited with {status}"
+        return f"took over {self._seconds:g} s" if self.stop else "was refused too often"
 
     async def _supervise(self) -> None:
         async with self._link.residence.working():

@@ -12,6 +12,7 @@ from envfarm.episode import Status, Stop
 from envfarm.errors import BudgetSpent, InputError, PolicyError
 from envfarm.farm import hatch
 from envfarm.policy.oracle import OraclePolicy
+from envfarm.policy.responder import Refusal
 from image_support import dockerfile
 from replay.recording import record, seen
 from support import ROOT, add_task, write_files
@@ -66,6 +67,13 @@ async def test_an_agent_that_never_asks_is_an_error(sandboxes, command, words):
     episode = await play(sandboxes, agent_task(command=command, time_limit=0.5), Puppet())
     assert (episode.status, episode.reward) == (Status.ERROR, None)
     assert re.search(words, episode.error)
+
+
+async def test_an_agent_that_is_only_refused_is_an_error(sandboxes):
+    code = f"while True:\n    try: {HELLO}\n    except KeyError: pass"
+    puppet = Puppet(*[Refusal("no")] * 50)
+    episode = await play(sandboxes, agent_task(command=python(code)), puppet, limits={"turns": 1})
+    assert episode.reward is None and "was refused too often" in episode.error
 
 
 async def test_a_crash_after_an_answer_is_scored(sandboxes):
