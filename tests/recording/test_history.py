@@ -60,6 +60,12 @@ async def test_nothing_that_a_client_says_is_dropped_and_none_of_our_rules_is_ad
     assert "Practice" not in text and "Submit when" not in text
 
 
+async def test_a_chat_may_open_with_a_greeting(family):
+    ids = await ids_of(family, [said("Hello."), user("Fix it.")], ())
+    text = loaded(family)[1].decode(ids)
+    assert text.index("Hello.") < text.index("Fix it.")
+
+
 async def test_outputs_are_shown_in_the_order_of_their_calls(family):
     calls = [wire_call(id_, "submit", {}) for id_ in "ab"]
     messages = [user("Go."), said("", *calls), output("b", "second"), output("a", "first")]

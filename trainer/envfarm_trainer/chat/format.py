@@ -62,7 +62,8 @@ class ChatFormat:
         first = messages[: starts[0]] if starts else messages
         system = [*takewhile(lambda message: message["role"] == "system", first)]
         joined = [{"role": "system", "content": "\n\n".join(map(_content, system))}][: len(system)]
-        opening = joined + self._later(first[len(system) :])
+        # No template takes an empty chat, and some insist that a user's turn comes first.
+        opening = joined + self._later(first[len(system) :]) or [{"role": "user", "content": ""}]
         yield self._opening(opening, self._template.marked([*tools]), ours=False)
         for start, end in pairwise([*starts, len(messages)]):
             said, heard = messages[start], messages[start + 1 : end]
