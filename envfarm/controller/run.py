@@ -23,9 +23,11 @@ from envfarm.controller.training import train
 from envfarm.errors import BudgetSpent
 from envfarm.farm.images import get_image
 from envfarm.formats.shelves import MAX_TASKS
+from envfarm.inputs import naming
 from envfarm.policy.learning import Trainer, TrainerSetup
 from envfarm.policy.loading import load_policy
 from envfarm.policy.protocol import Policy, TrainablePolicy
+from envfarm.policy.servable import ServablePolicy
 from envfarm.policy.service import ServicePolicy, Spending
 from envfarm.runs.rows import Phase
 from envfarm.runs.writer import RunWriter, recording_the_outcome
@@ -181,9 +183,18 @@ class _Run:
             early = [origin.run()] if learner else []
             await concurrently([*early, *(part.open() for part in parts)])
             await origin.run()
+            await self._check_for_agents(policy)
             if learner:
                 await learner.start()
         return policy, learner
+
+    async def _check_for_agents(self, policy: Policy) -> None:
+        """Their answers are read as `envfarm serve` reads its own, which some tokenizers bar."""
+        shelves = self._intake.parts + self._intake.heldout
+        own = (task.agent for shelf in shelves for _, task in shelf.start)
+        if (self._config.harness.agent or any(own)) and isinstance(policy, ServablePolicy):
+            with naming("the policy cannot answer an agent program"):
+                await policy.responder()
 
     def _make_learner(self, policy: Policy) -> Learner | None:
         if (settings := self._config.train) is None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from envfarm.policy.protocol import Policy
 from envfarm.policy.responder import Completer
@@ -31,6 +31,7 @@ class Follower(Protocol):
     async def close(self) -> None: ...
 
 
+@runtime_checkable
 class ServablePolicy(Policy, Protocol):
     @property
     def model(self) -> str: ...

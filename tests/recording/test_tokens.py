@@ -1,6 +1,7 @@
 """What an agent's model sampled is what the trainer learns from, whatever the agent does."""
 
 import asyncio
+import json
 import socket
 from itertools import compress, count
 from random import Random
@@ -9,10 +10,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import envfarm
 from engines.conftest import moe, rig  # noqa: F401
 from engines.rig import BOTH
 from envfarm.config import Sampling, Train
 from envfarm.episode import Hint, Segment
+from envfarm.errors import InputError
 from envfarm.policy.learning import TrainerSetup
 from envfarm.policy.protocol import Call
 from envfarm.policy.responder import ChatRequest
@@ -90,6 +93,20 @@ async def test_each_logprob_is_that_of_a_fresh_pass_over_its_segment(policy, see
         assert sampled_logprobs([segment]) == pytest.approx(expected, abs=1e-4)
         routes = torch.stack(fresh.router_logits, 1)[:-1].topk(tiny.TOP_K).indices
         assert tiny.routes_of(segment).sort().values.equal(routes.sort().values)
+
+
+def test_a_tokenizer_that_cannot_be_read_is_bad_input(moe, tmp_path, monkeypatch):  # noqa: F811
+    def refuse(*_, **__):
+        raise ValueError("unknown decoder")
+
+    monkeypatch.setattr("llguidance.hf.from_tokenizer", refuse)
+    monkeypatch.chdir(tmp_path)
+    task = {"name": "a", "instruction": "Go.", "agent": {"command": "true"}}
+    task["graders"] = [{"type": "command", "command": "true"}]
+    (tmp_path / "tasks.jsonl").write_text(json.dumps(task))
+    config = {"tasks": "tasks.jsonl", "policy": f"hf:{moe}", "farm": {"backend": "process"}}
+    with pytest.raises(InputError, match=r"cannot answer an agent program: .*unknown decoder"):
+        envfarm.run(config)
 
 
 def retokenised(segment):
