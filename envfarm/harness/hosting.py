@@ -76,6 +76,9 @@ class HostedAgent:
             async with open_hatch(self._link, partial(serve_connection, self._calls)) as hatch:
                 self._hatch = hatch
                 how = await self._host()
+            # An agent that gave up on a dead engine must not be scored.
+            if self._calls.running:
+                await asyncio.wait(self._calls.running)
         except (GuestError, OSError) as error:
             self.stop, how = Stop.GUEST_LOST, f"lost its VM ({error})"
         finally:
@@ -93,7 +96,7 @@ class HostedAgent:
         try:
             await self._supervise()
             if by_itself := self._exited.done():
-                self._recording.close()
+                self._recording.hang_up()
             else:
                 await self._kill()
             header, output = self._exited.result()

@@ -57,7 +57,7 @@ class Recording:
         self._settled = asyncio.Event()
         self._stretch = ExitStack()
         self._running = self._misses = self._tokens = 0
-        self._is_full = False
+        self._is_full = self._has_left = False
 
     @property
     def turns(self) -> list[Turn]:
@@ -69,6 +69,10 @@ class Recording:
 
     def segments(self) -> list[Segment]:
         return [segment for strand in self._strands.all for segment in strand.thread.segments()]
+
+    def hang_up(self) -> None:
+        """The agent has exited. Requests in flight add nothing now, but the engine may fail one."""
+        self._has_left = True
 
     def close(self) -> None:
         """Gives up the requests in flight. An agent that quit at a full context was truncated."""
@@ -128,7 +132,8 @@ class Recording:
                 self._deadlines.add(deadline)
                 draft = await strand.thread.answer(request)
         except TimeoutError:
-            self._refuse_if_ended()
+            if self.ended.is_set():
+                self._refuse_if_ended()
             raise PolicyError(f"no reply within {self._limits.reply_seconds:g} s") from None
         finally:
             strand.is_busy = False
@@ -203,5 +208,5 @@ class Recording:
                 deadline.reschedule(0)
 
     def _refuse_if_ended(self) -> None:
-        if self.ended.is_set():
+        if self.ended.is_set() or self._has_left:
             raise Refusal("The episode has ended.", "episode_ended")

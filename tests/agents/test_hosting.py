@@ -91,6 +91,17 @@ async def test_an_engines_failure_is_an_error_though_the_work_is_done(sandboxes,
     assert words in episode.error
 
 
+@pytest.mark.parametrize(
+    ("line", "reward"), [(PolicyError("down"), None), ("unheard", 1)], ids=["fails", "answers"]
+)
+async def test_the_engine_is_heard_out_after_the_agent_has_given_up(sandboxes, line, reward):
+    # The new process keeps the agent from being frozen, so its timeout does go off.
+    code = f"os.system({HELLO}); os.environ['PATIENCE'] = '0.1'; {HELLO}"
+    puppet = Puppet(f"{FIX}; sleep 99 &", after(0.6, line))
+    episode = await play(sandboxes, agent_task(command=python(code)), puppet)
+    assert (episode.reward, episode.agent.status, len(episode.turns)) == (reward, 1, 1)
+
+
 async def test_a_spent_budget_cuts_the_group(sandboxes):
     with pytest.raises(GroupCut, match="no money"):
         await play(sandboxes, agent_task(), Puppet("true", BudgetSpent("no money")))
