@@ -1,4 +1,4 @@
-"""Turns a request's body into what a responder is asked. No parameter is silently dropped."""
+"""Turns a request's body into what a responder is asked. Only a guest's parameters are dropped."""
 
 from typing import Annotated, Any, ClassVar, Self
 
@@ -31,6 +31,9 @@ _NEUTRAL: dict[str, list[Any]] = {
     "modalities": [["text"]],
 }
 
+# An agent that went on without its tools would be scored as if the model had called none.
+_OLD_TOOLS = {"functions", "function_call"}
+
 _Tokens = Annotated[int, Field(ge=1, le=10**9)]
 _Likeliest = Annotated[int, Field(ge=0, le=20)]
 
@@ -57,7 +60,8 @@ class Body(Shape):
     ] = Field(default_factory=list)
 
     @classmethod
-    def parse(cls, data: bytes) -> Self:
+    def parse(cls, data: bytes, is_lenient: bool = False) -> Self:
+        """With `is_lenient`, unknown keys are passed over."""
         try:
             sent = from_json(data, allow_inf_nan=False)  # It refuses nesting deeper than 200.
         except ValueError as error:
@@ -65,7 +69,8 @@ class Body(Shape):
         if not isinstance(sent, dict):
             raise Refusal("the body should be a JSON object", "invalid_json")
         given = {key: value for key, value in sent.items() if value is not None}
-        for key in given.keys() - cls.model_fields.keys() - _WITHOUT_EFFECT:
+        unknown = given.keys() - cls.model_fields.keys() - _WITHOUT_EFFECT
+        for key in unknown & _OLD_TOOLS if is_lenient else unknown:
             if given[key] not in _NEUTRAL.get(key, ()):
                 raise Refusal(f"{key[:80]}: not supported", "unsupported_parameter", key[:80])
         try:

@@ -76,9 +76,10 @@ async def serve_connection(
     """Takes over one guest's connected stream socket, until it ends or this is cancelled.
 
     There is no key and no deadline, as a guest may be slow or parked. Its requests are answered
-    one at a time, so bound its connections.
+    one at a time, so bound its connections. Unknown keys are passed over, as the run decides how
+    to sample.
     """
-    connections = Connections(Endpoint(responder, model), _FOR_EVER, at_most=1)
+    connections = Connections(Endpoint(responder, model, is_lenient=True), _FOR_EVER, at_most=1)
     try:
         await asyncio.get_running_loop().connect_accepted_socket(connections, sock)
         await connections.emptied.wait()

@@ -38,6 +38,7 @@ class Endpoint:
         patience: float | None = None,
         guard: Callable[[web.BaseRequest], None] = lambda _: None,
         health: Callable[[], Json] = dict,
+        is_lenient: bool = False,
     ) -> None:
         """A client has `patience` seconds to send its body, and to take each part of the answer.
 
@@ -48,6 +49,7 @@ class Endpoint:
         self._patience = patience
         self._guard = guard
         self._health = health
+        self._is_lenient = is_lenient
         self._started = int(time.time())
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -77,7 +79,7 @@ class Endpoint:
             case "GET", path if path == f"/v1/models/{self._model.rstrip('/')}":
                 return card
             case "POST", "/v1/chat/completions":
-                chat = ChatBody.parse(await self._read(request))
+                chat = ChatBody.parse(await self._read(request), self._is_lenient)
                 choices = [partial(responder.chat, each) for each in chat.requests()]
                 return await self._answer(request, stream, chat, choices)
             case "POST", "/v1/completions" if isinstance(responder, Completer):

@@ -16,10 +16,7 @@ TERSE = (
     " -c mini.yaml -c 'agent.instance_template={{task}}'"
     " -c 'model.observation_template={{output.output}}'"
 )
-DIRECT = (
-    " --model-class direct.Model"
-    " -c model.model_kwargs.usage=null -c model.model_kwargs.drop_params=null"
-)
+DIRECT = " --model-class direct.Model"
 SETTINGS = ["limits.turns=4", "limits.tokens=256", "limits.summaries=0", "sampling.turn_tokens=64"]
 SETTINGS += ["sampling.threads=1", "errors.retries=0"]
 TRAINING = ["train.groups_per_step=1", "train.max_staleness=0", "train.threads=1"]
