@@ -1,4 +1,4 @@
-"""Checks that a resumed run has the tasks and the starting model that it had before."""
+"""Checks that a resumed run has the tasks, agent and starting model that it had before."""
 
 import asyncio
 import os
@@ -8,10 +8,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from envfarm.config.harness import AgentProgram
 from envfarm.controller.intake import CheckedShelf, wait_for
 from envfarm.errors import InputError
+from envfarm.farm.images import content_digest
 from envfarm.formats.shelves import Chain
 from envfarm.formats.twins import problem_digest
+from envfarm.image_names import local_path
 from envfarm.policy.protocol import Policy, TrainablePolicy
 from envfarm.runs.ledger import Ledger
 from envfarm.runs.origin import checksums, model_files
@@ -59,6 +62,15 @@ async def check_heldout(writer: RunWriter, shelves: Sequence[CheckedShelf]) -> N
         if await wait_for(tasks := Chain(shelves), size):
             name = tasks.get(size)[1].name
             writer.ledger.refuse(f"held-out task '{name}' is new, so scores would not compare")
+
+
+def check_agent(writer: RunWriter, agent: AgentProgram | None) -> None:
+    """The config holds only the image's path. A task's own agent is part of its digest."""
+    if agent and agent.image and local_path(agent.image):
+        digest = content_digest(agent.image)
+        if writer.ledger.episodes and writer.earlier.agent_image not in (None, digest):
+            writer.ledger.refuse(f"harness.agent.image: {agent.image} has changed")
+        writer.note(agent_image=digest)
 
 
 class OriginCheck:

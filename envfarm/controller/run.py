@@ -17,7 +17,7 @@ from envfarm.controller.learner import Learner
 from envfarm.controller.midtraining import MidtrainingJob
 from envfarm.controller.plan import Plan, bare
 from envfarm.controller.progress import Progress
-from envfarm.controller.resuming import OriginCheck, check_evaluated, check_heldout
+from envfarm.controller.resuming import OriginCheck, check_agent, check_evaluated, check_heldout
 from envfarm.controller.timeline import keep_timeline
 from envfarm.controller.training import train
 from envfarm.errors import BudgetSpent
@@ -177,6 +177,7 @@ class _Run:
         if isinstance(service := policy, ServicePolicy):
             service.carry_over(self._writer.earlier.policy_usage or Spending())
             self._writer.watch(lambda: {"policy_usage": asdict(service.spending())})
+        check_agent(self._writer, self._config.harness.agent)
         origin = OriginCheck(self._writer, self._config.policy, policy)
         with self._progress.stage("loading the policy"):
             # Only a trainer's model is known yet, and one from the hub has still to be downloaded.

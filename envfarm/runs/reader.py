@@ -38,6 +38,8 @@ class Facts(BaseModel):
     policy_usage: Spending | None = None
     model_usage: dict[str, dict[str, int]] = Field(default_factory=dict)
     origin: dict[str, Checksum] = Field(default_factory=dict)
+    agent_image: str | None = None
+    """A digest of the files that `harness.agent.image` names."""
     resumes: list[dict[str, Any]] = Field(default_factory=list)
     retry_errors: bool = False
     """It failed, and its resume has yet to withdraw the errors."""
