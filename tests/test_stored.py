@@ -45,6 +45,12 @@ def test_a_task_of_format_1_keeps_its_tools_its_prompt_and_its_linter():
     assert task.linter == 'python3 -I -m pyflakes "$1"'
 
 
+def test_a_task_of_format_1_keeps_its_agent():
+    [task] = TaskSet.load(STORED / "task-1-agent")
+    assert task.agent.command == "python3 /opt/agent/agent.py"
+    assert task.agent.image == str(STORED / "task-1-agent/Dockerfile")
+
+
 def test_a_seed_generates_the_tasks_that_it_did_for_stored_runs():
     tasks = TaskSet.generate(
         lambda _, random: add_task(name=str(random.randrange(1000))), 3, seed=7

@@ -78,8 +78,8 @@ def run(out, *arguments):
     return [json.loads((out / f"transcripts/{row['id']}.json").read_text()) for row in rows]
 
 
-def test_it_finishes_a_rollout_through_litellm(model, tmp_path):
-    command = assignments(f"harness.agent.command={json.dumps(COMMAND + TERSE)}")
+def test_it_finishes_a_rollout_with_the_quicker_client(model, tmp_path):
+    command = assignments(f"harness.agent.command={json.dumps(COMMAND + TERSE + DIRECT)}")
     [episode] = run(tmp_path / "run", EXAMPLE, "--policy", model, "--group-size", 1, *command)
     assert (episode["status"], episode["agent"]["status"]) == ("finished", 0)
     assert episode["turns"][0]["tool_calls"][0]["output"] == BUGGY
@@ -89,7 +89,7 @@ def test_it_finishes_a_rollout_through_litellm(model, tmp_path):
 def test_a_step_on_its_segments_has_the_mismatch_kl_of_our_own_harness(model, tmp_path):
     step = ["--policy", model, "--steps", 1, "--group-size", 6, *assignments(*TRAINING)]
     no_network = 'test "$(ls /sys/class/net)" = lo || exit\n'
-    command = json.dumps(f"{no_network}{COMMAND}{TERSE}{DIRECT}")
+    command = json.dumps(f"{no_network}{COMMAND}{TERSE}")
     episodes = run(tmp_path / "mini", EXAMPLE, *step, "--set", f"harness.agent.command={command}")
     ends = {(each["status"], each["agent"]["status"], each["reward"]) for each in episodes}
     assert ends >= {("finished", 0, 0), ("finished", 0, 1)}
@@ -98,6 +98,7 @@ def test_a_step_on_its_segments_has_the_mismatch_kl_of_our_own_harness(model, tm
     run(tmp_path / "ours", "--tasks", write_files(tmp_path / "task", task), *step)
     [theirs], [ours] = (read_rows(tmp_path / name / "metrics.jsonl") for name in ("mini", "ours"))
     for name, row in (("mini-swe-agent", theirs), ("our harness", ours)):
+        print(f"{name}: reward {row['reward_mean']:.2f}")
         print(f"{name}: mismatch KL {row['mismatch_kl']:.2g} over {row['tokens']:g} tokens")
         assert row["tokens"] and row["grad_norm"] and not row["errors"] and not row["skipped"]
         # No more than float32's rounding.

@@ -1,0 +1,2 @@
+FROM scratch
+COPY agent.py /opt/agent/

@@ -1,0 +1,1 @@
+print("an agent that asks nothing")
