@@ -17,7 +17,6 @@ from envfarm.farm.line import ANSWER_SECONDS, parse
 from envfarm.farm.vm import VM
 from envfarm.guest.protocol import Header, Reply
 from envfarm.harness.model_calls import ModelCalls
-from envfarm.serving.connections import serve_connection
 from envfarm.serving.recording import Recording
 
 INSTRUCTION_FILE = "/run/agent/instruction.md"
@@ -72,6 +71,9 @@ class HostedAgent:
         return self._recording.segments()
 
     async def run(self) -> None:
+        # It brings aiohttp, which would slow the start of every run.
+        from envfarm.serving.connections import serve_connection
+
         try:
             async with open_hatch(self._link, partial(serve_connection, self._calls)) as hatch:
                 self._hatch = hatch

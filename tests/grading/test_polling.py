@@ -52,7 +52,7 @@ class FakeAttempt(Attempt):
 
     @asynccontextmanager
     async def vm(self, **_):
-        yield VM(self.link, SimpleNamespace(), "fake", Capability(0))
+        yield VM(self.link, SimpleNamespace(memory_mib=512), "fake", Capability(0))
 
 
 class Polls(Grader):
