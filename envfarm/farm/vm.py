@@ -150,9 +150,9 @@ class VM:
         context = self.link.context if user is None else await self._context_of(user)
         folder = self.absolute(cwd) if cwd else self.workspace
         request = _exec_request(command, folder, max_output) | context.for_program(env or {})
-        fits = max_output <= MAX_OUTPUT_BYTES and len(stdin) <= CHUNK_BYTES
-        run = Link.run if fits else run_in_parts
-        return _result(*await run(self.link, request, stdin, timeout))
+        if max_output > MAX_OUTPUT_BYTES or len(stdin) > CHUNK_BYTES:
+            return _result(*await run_in_parts(self.link, request, stdin, timeout))
+        return _result(*await self.link.run(request, stdin, timeout))
 
     async def resume(self, *, timeout: float = 120, stdin: bytes = b"") -> ExecResult:
         """Lets the snapshot's standby program go on, and waits for it as `exec` would."""
