@@ -58,8 +58,8 @@ def test_the_example_of_a_mix_is_a_config():
 def config_defaults(model, prefix=""):
     for name, field in model.model_fields.items():
         kinds = getattr(field.annotation, "__args__", [field.annotation])
-        if name in ("models", "mix"):
-            yield name, ""
+        if name in ("models", "mix", "pools"):
+            yield prefix + name, ""
         elif tables := [k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)]:
             yield from config_defaults(tables[0], f"{prefix}{name}.")
         elif name not in ("device", "threads"):
@@ -69,7 +69,7 @@ def config_defaults(model, prefix=""):
 
 KEY_PAGES = (
     "running api-policy engines tools objective router-replay feedback weights large-models resume"
-    " tracking agents"
+    " tracking agents cluster"
 )
 
 

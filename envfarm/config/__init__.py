@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, model_valida
 from envfarm.config.api import ApiConfig
 from envfarm.config.api import ModelConfig as ModelConfig
 from envfarm.config.base import Cost, Count, Device, Name, Positive, Table
+from envfarm.config.cluster import ClusterConfig
 from envfarm.config.engine import EngineConfig
 from envfarm.config.feedback import FeedbackConfig
 from envfarm.config.harness import HarnessConfig
@@ -174,6 +175,7 @@ class RunConfig(Table):
     heldout: Heldout | None = None
     keep: Retention = Retention()
     tracking: Tracking = Tracking()
+    cluster: ClusterConfig | None = None
 
     @property
     def parts(self) -> list[MixPart]:

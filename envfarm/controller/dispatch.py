@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from envfarm.controller.concurrency import concurrently
 from envfarm.controller.decisions import ErrorBudget
-from envfarm.controller.group import GroupCut, GroupRequest, GroupRunner
+from envfarm.controller.group import GroupCut, GroupRequest, Runner
 from envfarm.controller.intake import CheckedShelf, known_size, wait_for
 from envfarm.controller.progress import Progress, Stage
 from envfarm.controller.resuming import task_digest
@@ -36,11 +36,11 @@ class _Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Dispatcher:
-    runner: GroupRunner
+    runner: Runner
     writer: RunWriter
     budget: ErrorBudget
     progress: Progress
-    concurrency: int
+    max_staleness: int = 0
 
     async def run_group(
         self,
@@ -89,8 +89,11 @@ class Dispatcher:
             return []
         self.writer.begin_work()
         digest = task_digest(task)
+        step = place.step or 0
+        # A held-out score is that of one version.
+        version = max(step - 1 - self.max_staleness, 0) if place.phase is Phase.TRAIN else step
         request = GroupRequest(
-            id=place.group, task=task, size=place.size, recorded=recorded, due=place.step or 0
+            id=place.group, task=task, size=place.size, recorded=recorded, due=step, version=version
         )
         try:
             group = await self.runner.run_group(request)
@@ -143,9 +146,8 @@ class Dispatcher:
             return None
 
         # Twice what fills the farm, since a group's last episode keeps its worker.
-        workers = min(
-            known_size(shelves) or self.concurrency, 2 * math.ceil(self.concurrency / size)
-        )
+        capacity = self.runner.capacity
+        workers = min(known_size(shelves) or capacity, 2 * math.ceil(capacity / size))
         with self.progress.stage(title, planned()) as stage:
             endings = await concurrently(work(stage) for _ in range(workers))
         if spent := next(filter(None, endings), None):

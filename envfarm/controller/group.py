@@ -2,6 +2,7 @@
 
 import asyncio
 from functools import partial
+from typing import Protocol
 
 from pydantic import BaseModel
 
@@ -35,6 +36,8 @@ class GroupRequest(BaseModel, frozen=True):
     """The members that are not to be run."""
     due: int = 0
     """When episodes queue, those with the lowest go first."""
+    version: int = 0
+    """The oldest weights that may sample it."""
 
     @property
     def episode_ids(self) -> list[str]:
@@ -49,6 +52,14 @@ class GroupCut(BudgetSpent):
         self.group = group
 
 
+class Runner(Protocol):
+    @property
+    def capacity(self) -> int:
+        """How many episodes it can have in flight at this moment."""
+
+    async def run_group(self, request: GroupRequest) -> Group: ...
+
+
 class GroupRunner:
     def __init__(
         self,
@@ -58,6 +69,7 @@ class GroupRunner:
         models: Models | None = None,
         activity: Activity | None = None,
     ) -> None:
+        self.capacity = config.concurrency
         self._farm = farm
         self._policy = policy
         self._config = config

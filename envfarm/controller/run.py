@@ -6,22 +6,20 @@ import time
 from contextlib import AsyncExitStack
 from dataclasses import asdict
 
-from envfarm import plugins
 from envfarm.controller.activity import Activity
 from envfarm.controller.concurrency import concurrently, task_group
 from envfarm.controller.decisions import ErrorBudget
 from envfarm.controller.dispatch import Dispatcher
-from envfarm.controller.group import GroupRunner
 from envfarm.controller.intake import Intake, known_size
 from envfarm.controller.learner import Learner
 from envfarm.controller.midtraining import MidtrainingJob
 from envfarm.controller.plan import Plan, bare
 from envfarm.controller.progress import Progress
 from envfarm.controller.resuming import OriginCheck, check_agent, check_evaluated, check_heldout
+from envfarm.controller.site import OneHost, Running, Site, SiteKind, Usage
 from envfarm.controller.timeline import keep_timeline
 from envfarm.controller.training import train
 from envfarm.errors import BudgetSpent
-from envfarm.farm.images import get_image
 from envfarm.formats.shelves import MAX_TASKS
 from envfarm.inputs import naming
 from envfarm.policy.learning import Trainer, TrainerSetup
@@ -36,14 +34,21 @@ from envfarm.tracking.trackers import Trackers
 _NOTE_SECONDS = 2
 
 
-async def execute(plan: Plan, intake: Intake, writer: RunWriter, progress: Progress) -> None:
+async def execute(
+    plan: Plan, intake: Intake, writer: RunWriter, progress: Progress, site: SiteKind = OneHost
+) -> None:
     """However this ends, no VM or process is left, and `run.json` says how it ended."""
     async with Trackers(plan.config.tracking, writer.path) as trackers:
-        await _execute(plan, intake, writer, progress, trackers)
+        await _execute(plan, intake, writer, progress, trackers, site)
 
 
 async def _execute(
-    plan: Plan, intake: Intake, writer: RunWriter, progress: Progress, trackers: Trackers
+    plan: Plan,
+    intake: Intake,
+    writer: RunWriter,
+    progress: Progress,
+    trackers: Trackers,
+    site: SiteKind,
 ) -> None:
     with recording_the_outcome(writer.finish):
         async with AsyncExitStack() as stack, task_group() as beside:
@@ -55,8 +60,9 @@ async def _execute(
                     await check_heldout(writer, intake.heldout)
             await trackers.start()
             checking = beside.create_task(intake.check_in_the_background())
+            running = Running(plan, writer, progress, activity, stack)
             try:
-                await _Run(plan, intake, writer, progress, activity, stack).run()
+                await _Run(running, intake, site(running)).run()
             except BudgetSpent as spent:
                 writer.stop_early(str(spent))
             checking.cancel()
@@ -77,32 +83,26 @@ async def _keep_notes(writer: RunWriter, progress: Progress, activity: Activity)
 
 
 class _Run:
-    def __init__(
-        self,
-        plan: Plan,
-        intake: Intake,
-        writer: RunWriter,
-        progress: Progress,
-        activity: Activity,
-        stack: AsyncExitStack,
-    ) -> None:
-        self._plan = plan
+    def __init__(self, running: Running, intake: Intake, site: Site) -> None:
+        self._plan = running.plan
         self._intake = intake
-        self._config = plan.config
-        self._writer = writer
-        self._progress = progress
-        self._activity = activity
-        self._stack = stack
+        self._config = running.plan.config
+        self._writer = running.writer
+        self._progress = running.progress
+        self._activity = running.activity
+        self._stack = running.stack
+        self._site = site
 
     async def run(self) -> None:
-        plan, config, intake = self._plan, self._config, self._intake
+        config, intake = self._config, self._intake
         ledger, activity = self._writer.ledger, self._activity
         policy, learner = await self._start()
-        runner = GroupRunner(plan.farm, policy, config, plan.models, activity)
+        runner = self._site.runner(policy)
         budget = ErrorBudget(
             config.errors.budget, self._planned_episodes(), ledger.episodes, ledger.errors
         )
-        dispatcher = Dispatcher(runner, self._writer, budget, self._progress, config.concurrency)
+        bound = config.train.max_staleness if config.train else 0
+        dispatcher = Dispatcher(runner, self._writer, budget, self._progress, bound)
         if not (learner and config.train):
             await dispatcher.evaluate(
                 intake.parts, config.group_size, Phase.EVAL, None, "evaluation"
@@ -125,7 +125,9 @@ class _Run:
         return trained + evaluations * size * heldout.group_size
 
     async def _start(self) -> tuple[Policy, Learner | None]:
-        await self._open_judges()
+        await self._site.open()
+        if self._config.models:
+            self._writer.watch(lambda: {"model_usage": self._model_usage()})
         start = self._plan.start
         if not isinstance(start, MidtrainingJob):
             # A model that does not load is bad input, so it is found before any VM boots.
@@ -138,38 +140,22 @@ class _Run:
             self._writer.note(midtrained_model=str(model))
             return await self._open_models(load_policy(f"hf:{model}", self._config.sampling))
 
-    async def _open_judges(self) -> None:
-        if self._config.models:
-            models = self._plan.models
-            with self._progress.stage("loading the graders' models"):
-                await self._stack.enter_async_context(models)
-            self._writer.watch(lambda: {"model_usage": self._model_usage()})
-
-    def _model_usage(self) -> dict[str, dict[str, int]]:
+    def _model_usage(self) -> Usage:
         earlier = self._writer.earlier.model_usage
         return {
             name: {key: count + earlier.get(name, {}).get(key, 0) for key, count in usage.items()}
-            for name, usage in self._plan.models.usage().items()
+            for name, usage in self._site.model_usage().items()
         }
 
     async def _open_farm(self) -> None:
-        farm = self._plan.farm
         shelves = self._intake.parts + self._intake.heldout
         first = [task for shelf in shelves for _, task in shelf.start]
         common = bare(first[0]) if len({task.image for task in first}) == 1 else None
         with self._progress.stage("preparing the VM snapshot"):
-            async with task_group() as beside:
-                # On a first run, this builds while the farm fetches its kernel and probes KVM.
-                if common:
-                    beside.create_task(get_image(common.image))
-                await self._stack.enter_async_context(farm)
-            self._progress.census = farm.census
-            self._writer.note(backend=farm.description)
-            # If no task can boot, the run ends. Any other image or set-up costs only its tasks.
-            if common:
-                await farm.snapshot(common)
+            await self._site.open_farm(common)
 
     async def _open_models(self, policy: Policy) -> tuple[Policy, Learner | None]:
+        policy = self._site.place_policy(policy)
         learner = self._make_learner(policy)
         parts: list[Policy | Trainer] = [policy, learner.trainer] if learner else [policy]
         for part in parts:
@@ -207,9 +193,9 @@ class _Run:
             model=policy.model,
             config=settings,
             seed=config.seed,
-            store=writer.make_weight_store(),
+            store=self._site.make_weight_store(),
             sampling=config.sampling,
             checkpoint=writer.checkpoints.path(version).absolute() if version else None,
             version=version,
         )
-        return Learner(plugins.load("trainers", "trainer", settings.trainer)(setup), policy, setup)
+        return Learner(self._site.place_trainer(setup), policy, setup)

@@ -21,6 +21,7 @@ _FIT = (*_HARDWARE, "ranks", "activation_checkpointing")
 _FREE = {
     "": ("concurrency", "farm.*", "errors.*", "keep.*", "limits.reply_seconds", "heldout.every"),
     "tracking.": ("*",),
+    "cluster": ("", ".*"),
     "sampling.": (*_HARDWARE, "batch_size", "cache_mib"),
     "sampling.api.": (*_SERVER, "*_price", "budget_*"),
     "sampling.engine.": ("api_key_env", "folder", "*timeout", "*_seconds", "retries", "canary_*"),

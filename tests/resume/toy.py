@@ -19,7 +19,7 @@ from random import Random
 from unittest import mock
 
 from envfarm.cli import main
-from envfarm.controller import run as controller
+from envfarm.controller import site
 from envfarm.episode import Episode, Group, Routes, Segment, Status
 from envfarm.policy.protocol import Feed
 from envfarm.policy.scripted import NoopPolicy
@@ -101,8 +101,8 @@ class Trainer:
 class Runner:
     """Logs its episodes in `ran`. Those that a pattern in the file `broken` matches are errors."""
 
-    def __init__(self, farm, policy, *_):
-        self.policy = policy
+    def __init__(self, farm, policy, config, *_):
+        self.policy, self.capacity = policy, config.concurrency
 
     async def run_group(self, request):
         ids = request.episode_ids
@@ -132,8 +132,8 @@ class Runner:
 def run(*arguments):
     """The exit status."""
     with (
-        mock.patch.object(controller, "GroupRunner", Runner),
-        mock.patch.object(controller._Run, "_open_farm", mock.AsyncMock()),
+        mock.patch.object(site, "GroupRunner", Runner),
+        mock.patch.object(site.OneHost, "open_farm", mock.AsyncMock()),
         mock.patch.object(sys, "argv", ["envfarm", "run", *map(str, arguments)]),
         mock.patch("os.fsync"),
         # pytest would keep the logged surrogate, which xdist cannot send.

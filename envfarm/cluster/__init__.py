@@ -1,0 +1,1 @@
+"""A run on many hosts. Ray does membership, transport and the placement of processes."""
