@@ -51,6 +51,9 @@ class GroupCut(BudgetSpent):
         super().__init__(message)
         self.group = group
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return GroupCut, (str(self), self.group)
+
 
 class Runner(Protocol):
     @property

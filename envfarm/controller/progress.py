@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from envfarm.farm.farm import Census
 
@@ -19,6 +20,8 @@ class Stage:
 class Progress:
     stages: tuple[Stage, ...] = ()
     census: Callable[[], Census] = field(default=lambda: Census(0, 0, 0, 0, 0))
+    cluster: Callable[[], Any] | None = None
+    """On a cluster, the counts of its hosts, pools and groups."""
 
     @contextmanager
     def stage(self, name: str, total: int | None = None) -> Iterator[Stage]:

@@ -1,0 +1,38 @@
+"""Awaits an actor's answer as if the call were local."""
+
+import asyncio
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from envfarm.errors import EnvfarmError, FarmError
+
+
+class ActorLost(FarmError):
+    """It died, cannot be reached, or let its lease run out."""
+
+
+async def call(ref: Any) -> Any:
+    """Cancelling this cancels the actor's task. What that raises is raised here as itself."""
+    try:
+        return await ref
+    except asyncio.CancelledError:
+        if ray.is_initialized():
+            ray.cancel(ref, recursive=False)
+        raise
+    except RayTaskError as failure:
+        cause = failure.cause
+        if isinstance(cause, RayError) or not isinstance(cause, Exception):
+            raise ActorLost(_in_brief(cause)) from None
+        if not isinstance(cause, EnvfarmError):
+            cause.add_note(f"Raised on {failure.ip}:\n{failure.traceback_str}")
+        raise cause from None
+    except RayError as error:
+        raise ActorLost(_in_brief(error)) from None
+
+
+def _in_brief(error: BaseException) -> str:
+    """Ray's messages list ids over many lines, and end with the cause."""
+    lines = str(error).strip().splitlines()
+    return lines[-1].strip().split(". ")[0][:300] if lines else type(error).__name__
