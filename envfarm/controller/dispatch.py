@@ -1,13 +1,16 @@
 """Sends groups out, and records each as it comes back."""
 
+import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from envfarm.controller.concurrency import concurrently
+from envfarm.controller.concurrency import task_group
 from envfarm.controller.decisions import ErrorBudget
 from envfarm.controller.group import GroupCut, GroupRequest, Runner
 from envfarm.controller.intake import CheckedShelf, known_size, wait_for
@@ -24,6 +27,9 @@ from envfarm.task import Task
 
 _log = logging.getLogger(__name__)
 
+_GROWTH_SECONDS = 0.5
+
+T = TypeVar("T")
 Finish = Callable[[Group], Awaitable[Group]]
 
 
@@ -145,14 +151,36 @@ class Dispatcher:
                 stage.detail = f"mean reward {total / scored:.3f}" if scored else ""
             return None
 
-        # Twice what fills the farm, since a group's last episode keeps its worker.
-        capacity = self.runner.capacity
-        workers = min(known_size(shelves) or capacity, 2 * math.ceil(capacity / size))
+        def workers() -> int:
+            # Twice what fills the farm, since a group's last episode keeps its worker.
+            capacity = self.runner.capacity
+            return min(known_size(shelves) or capacity, 2 * math.ceil(capacity / size))
+
         with self.progress.stage(title, planned()) as stage:
-            endings = await concurrently(work(stage) for _ in range(workers))
+            endings = await _as_many_as(workers, partial(work, stage))
         if spent := next(filter(None, endings), None):
             raise spent
         _log.info("%s: %s", title, stage.detail or "nothing was scored")
+
+
+async def _as_many_as(
+    wanted: Callable[[], int], work: Callable[[], Coroutine[None, None, T]]
+) -> list[T]:
+    """Adds workers as hosts join, until the first finds nothing left to do.
+
+    When hosts leave, the workers that are left over wait their turn in the runner.
+    """
+    workers: list[asyncio.Task[T]] = []
+    ending = asyncio.Event()
+    async with task_group() as group:
+        while not ending.is_set():
+            while len(workers) < max(wanted(), 1):
+                workers.append(group.create_task(work()))
+                workers[-1].add_done_callback(lambda _: ending.set())
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_GROWTH_SECONDS):
+                    await ending.wait()
+    return [worker.result() for worker in workers]
 
 
 def charge(budget: ErrorBudget, episodes: Sequence[Episode]) -> None:
