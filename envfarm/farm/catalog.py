@@ -25,6 +25,7 @@ from envfarm.farm.images.shelf import Shelf
 from envfarm.farm.images.source import Source, building
 from envfarm.farm.runtime import Runtime
 from envfarm.farm.snapshot import Saved, Snapshot, Step
+from envfarm.farm.supply import BUILD_FILE, Supply
 from envfarm.farm.vm import VM, start_standby
 from envfarm.task import Task
 
@@ -33,7 +34,6 @@ _log = logging.getLogger(__name__)
 _STEP_SECONDS = 600
 # Each is a lease, which keeps the cache from evicting it.
 _MOST_KEPT = 32
-_BUILD_FILE = ".build"
 
 
 class Host(Protocol):
@@ -43,7 +43,8 @@ class Host(Protocol):
 
 
 class Catalog:
-    def __init__(self, host: Host, backend: Backend, runtime: Runtime) -> None:
+    def __init__(self, host: Host, backend: Backend, runtime: Runtime, supply: Supply) -> None:
+        self._supply = supply
         self._host = host
         self._runtime = runtime
         self._origin = backend.fingerprint
@@ -193,10 +194,10 @@ class Catalog:
                     await _save(vm, folder)
             except GuestError as error:
                 raise FarmError(f"cannot make a snapshot: {error}") from error
-            (folder / _BUILD_FILE).write_text(secrets.token_hex(16))
+            (folder / BUILD_FILE).write_text(secrets.token_hex(16))
 
-        entry = await cache.entry("snapshots", key, fill)
-        return Saved(spec, entry, self._origin, (entry.path / _BUILD_FILE).read_text())
+        entry = await self._supply.snapshot(key, fill)
+        return Saved(spec, entry, self._origin, (entry.path / BUILD_FILE).read_text())
 
 
 async def _start_task(task: Task, context: Context, vm: VM) -> None:

@@ -16,9 +16,9 @@ from envfarm.farm.backends.protocol import Backend
 from envfarm.farm.catalog import Catalog
 from envfarm.farm.cpu_slots import CpuSlots
 from envfarm.farm.fleet import Fleet
-from envfarm.farm.runtime import get_runtime
 from envfarm.farm.snapshot import Snapshot
 from envfarm.farm.stopwatch import waiting_on_farm
+from envfarm.farm.supply import Supply
 from envfarm.farm.vm import VM
 from envfarm.inputs import validate
 from envfarm.task import Task
@@ -67,16 +67,22 @@ class Farm:
         budget_mib = memory_mib or max(FIRST_FORECAST_MIB, limits.available_mib() * 3 // 4)
         self._budget = MemoryBudget(budget_mib, self._slots.count + 1)
         self._parts: _Parts | None = None
+        self._supply = Supply()
+
+    def supplied_by(self, supply: Supply) -> Self:
+        """Before it opens. Not public."""
+        self._supply = supply
+        return self
 
     async def __aenter__(self) -> Self:
         host.check_platform()
         host.require("setpriv")
         limits.raise_soft_limits()
         scratch.sweep()
-        runtime = await get_runtime()
+        runtime = await self._supply.runtime()
         backend = await open_backend(self._config.backend, runtime)
         fleet = Fleet(backend, self._budget, self._slots, self._config.warm)
-        self._parts = _Parts(backend, fleet, Catalog(fleet, backend, runtime))
+        self._parts = _Parts(backend, fleet, Catalog(fleet, backend, runtime, self._supply))
         _log.info("backend: %s", self.description)
         return self
 

@@ -62,8 +62,16 @@ class Runtime:
 
 
 async def get_runtime() -> Runtime:
+    return await runtime_on(await get_kernel())
+
+
+async def get_kernel() -> cache.Entry:
+    """With the agent's Python. This is the part that needs Debian's archive."""
     parts = (_SUITE, architecture().kernel_package, _MODULES, _LIBRARIES, _PYTHON_PATTERNS)
-    kernel = await cache.entry("kernels", cache.key(*parts), _fetch_base)
+    return await cache.entry("kernels", cache.key(*parts), _fetch_base)
+
+
+async def runtime_on(kernel: cache.Entry) -> Runtime:
     base = kernel.path
     sources = sorted((Path(__file__).parents[1] / "guest").glob("*.py"))
     digest = cache.key((base / "sha256").read_text(), _INIT, [p.read_bytes() for p in sources])

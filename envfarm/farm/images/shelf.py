@@ -1,6 +1,7 @@
 """Remembers sources, since every task and every episode asks for one."""
 
 import asyncio
+from collections.abc import Callable
 from functools import lru_cache
 
 from envfarm.farm.images.image_map import current_map
@@ -8,9 +9,14 @@ from envfarm.farm.images.names import source_of
 from envfarm.farm.images.source import Source, version_of
 from envfarm.image_names import local_path
 
+given: dict[str, Callable[[], Source]] = {}
+"""Names that another machine has resolved for this process. Their paths mean nothing here."""
+
 
 def recent_source(name: str) -> Source:
     """It is read again when its own file or the map changes, and after a farm opens."""
+    if name in given:
+        return given[name]()
     path = local_path(name)
     return _source_as_of(name, path and version_of(path), current_map())
 

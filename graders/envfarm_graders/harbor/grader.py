@@ -70,6 +70,9 @@ class Harbor(Grader):
             except InputError as error:
                 raise ValueError(str(error)) from None
 
+    def other_images(self, task: Task) -> list[str]:
+        return [self._verifiers_task(task).image] if self.separate else []
+
     async def grade(self, attempt: Attempt) -> Score:
         async with attempt.vm(tests=not self.separate) as vm:
             for hook in self.collect:

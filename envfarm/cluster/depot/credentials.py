@@ -1,0 +1,65 @@
+"""A store's settings and keys, as environment variables that child processes inherit too."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+
+import fsspec.config
+
+# A node that has any variable of a group keeps its own, as halves of two logins do not work.
+_S3 = (
+    ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
+    ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
+    ("AWS_REGION", "AWS_DEFAULT_REGION"),
+    ("AWS_EC2_METADATA_DISABLED",),
+)
+_AZURE_NAMES = ("ACCOUNT_KEY", "CONNECTION_STRING", "SAS_TOKEN", "CLIENT_ID", "CLIENT_SECRET")
+_AZURE = (
+    ("AZURE_STORAGE_ACCOUNT_NAME",),
+    tuple(f"AZURE_STORAGE_{name}" for name in (*_AZURE_NAMES, "TENANT_ID")),
+)
+_GROUPS: dict[str, tuple[tuple[str, ...], ...]] = {
+    **dict.fromkeys(("s3", "s3a"), _S3),
+    **dict.fromkeys(("az", "abfs", "abfss"), _AZURE),
+}
+_SECRET_WORDS = ("key", "secret", "token", "pass", "connection_string")
+_SHORTEST_SECRET = 4
+
+Credentials = list[dict[str, str | None]]
+
+
+def gather(urls: Iterable[str | None]) -> Credentials:
+    """Only what the protocols of these stores read."""
+    groups: Credentials = []
+    for protocol in {url.partition("://")[0] for url in urls if url and "://" in url}:
+        for names in _GROUPS.get(protocol, ()):
+            groups.append({name: os.environ.get(name) for name in names})
+        if settings := fsspec.config.conf.get(protocol):
+            groups.append({f"FSSPEC_{protocol.upper()}": json.dumps(settings, default=str)})
+    return groups
+
+
+def adopt(credentials: Credentials) -> None:
+    configured = {f"FSSPEC_{protocol.upper()}" for protocol in fsspec.config.conf}
+    for group in credentials:
+        if not any(os.environ.get(name) or name in configured for name in group):
+            given = {name: value for name, value in group.items() if value}
+            os.environ.update(given)
+            fsspec.config.set_conf_env(fsspec.config.conf, given)
+
+
+def hide(text: str) -> str:
+    """A server's refusal may quote the key that it was sent."""
+    names = (name for group in (*_S3, *_AZURE) for name in group)
+    settings = {name: os.environ.get(name) for name in names} | fsspec.config.conf
+    for secret in sorted(_secrets(settings), key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return text
+
+
+def _secrets(settings: Mapping[str, object]) -> Iterable[str]:
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _secrets(value)
+        elif isinstance(value, str) and any(word in name.lower() for word in _SECRET_WORDS):
+            yield from [value] * (len(value) >= _SHORTEST_SECRET)
