@@ -25,6 +25,10 @@ class PolicyError(EnvfarmError):
     """The engine behind a policy failed. This is never scored."""
 
 
+class PolicyDown(PolicyError):
+    """None of its engines is up, so no other episode would fare better."""
+
+
 class WeightsRefused(PolicyError):
     """The store did not have a version intact. The policy goes on with the one that it had."""
 

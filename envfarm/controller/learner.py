@@ -4,7 +4,7 @@ import logging
 
 from envfarm.episode import Group
 from envfarm.errors import InputError, WeightsRefused
-from envfarm.policy.learning import EnginePolicy, EngineTrainer, Trainer, TrainerSetup
+from envfarm.policy.learning import EnginePolicy, EngineTrainer, PooledPolicy, Trainer, TrainerSetup
 from envfarm.policy.protocol import TrainablePolicy
 
 _log = logging.getLogger(__name__)
@@ -22,6 +22,8 @@ class Learner:
             if not isinstance(trainer, EngineTrainer):
                 raise InputError("train.trainer: it cannot update or check inference engines")
             self._engines.follow(trainer)
+        if isinstance(policy, PooledPolicy):
+            policy.draw_on(trainer)
 
     async def start(self) -> None:
         """Once both are open, and before any rollout."""
@@ -29,7 +31,7 @@ class Learner:
         await self.swap(self.first_version)
 
     async def swap(self, version: int) -> dict[str, float]:
-        """Returns the policy's metrics, once it samples from that version."""
+        """Returns the policy's metrics, once it has that version or its pools are fetching it."""
         try:
             await self._policy.load_weights(self._setup.store, version)
         except WeightsRefused as refusal:

@@ -20,6 +20,7 @@ from envfarm.harness.setup import Harness
 from envfarm.harness.summary import SUMMARY_REQUEST
 from envfarm.policy.protocol import Policy, Prompt
 from envfarm.policy.threads import AgentPolicy
+from envfarm.policy.visits import DistantPolicy
 from envfarm.serving.recording import Recording
 from envfarm.task import Task
 
@@ -47,6 +48,8 @@ async def roll_out(
     loop: AgentLoop | HostedAgent | None = None
     if task.time_limit:
         limits = limits.model_copy(update={"seconds": task.time_limit})
+    visit = policy.visit() if isinstance(policy, DistantPolicy) else None
+    policy = visit or policy
     started = ready = time.monotonic()
     try:
         snapshot, program = await farm.snapshot(task), harness.agent(task, policy)
@@ -63,6 +66,8 @@ async def roll_out(
             else:
                 loop = replace(_new_loop(policy, harness, limits, task, vm, seed), asking=asking)
             await loop.run()
+            if visit:
+                await visit.collect()
             outcome, carried = await _outcome(loop, task)
         # Only now that the first VM is gone, so that the two cannot deadlock.
         if (submission := outcome.get("submission")) and not starts_as_given(task, files_found):
@@ -71,6 +76,9 @@ async def roll_out(
     # Faults that the policy caused are dealt with inside, so these are from VMs it had not touched.
     except (FarmError, PolicyError, ModelError, HarnessError, GuestError, OSError) as error:
         outcome = {"status": Status.ERROR, "error": str(error)}
+    finally:
+        if visit:
+            visit.leave()
     model = loop.model_seconds if loop else 0.0
     seconds = {
         "restore": ready - started,

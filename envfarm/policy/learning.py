@@ -49,9 +49,8 @@ class Trainer(Protocol):
         """Writes a checkpoint to resume from, which transformers loads too: whole or not at all."""
 
 
-@runtime_checkable
-class EngineTrainer(Trainer, Protocol):
-    """A trainer that inference engines can follow, and be checked against."""
+class EngineScorer(Protocol):
+    """What inference engines are checked against."""
 
     @property
     def replays_routes(self) -> bool: ...
@@ -61,14 +60,30 @@ class EngineTrainer(Trainer, Protocol):
 
 
 @runtime_checkable
+class EngineTrainer(Trainer, EngineScorer, Protocol):
+    """A trainer that inference engines can follow."""
+
+
+@runtime_checkable
 class EnginePolicy(TrainablePolicy, Protocol):
     """A policy whose weights are in other programs, which serve only once they are checked."""
 
-    def follow(self, trainer: EngineTrainer) -> None:
-        """Called before `open`. No token is then sampled until weights have been loaded."""
+    def follow(self, trainer: EngineScorer, pool: str = "") -> None:
+        """Called before `open`. No token is then sampled until weights have been loaded.
+
+        `pool` names it among a cluster's pools. The trainer may then move on without it.
+        """
 
     def metrics(self) -> dict[str, float]:
         """Of the last update."""
+
+
+@runtime_checkable
+class PooledPolicy(Protocol):
+    """Copies that each load weights at their own pace, after `load_weights` has returned."""
+
+    def draw_on(self, trainer: Trainer) -> None:
+        """Called before `open`. It has the trainer publish again if the copies refuse a version."""
 
 
 @dataclass(frozen=True)

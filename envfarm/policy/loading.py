@@ -26,6 +26,11 @@ def load_servable(spec: str, sampling: Sampling) -> ServablePolicy:
     return cast(ServablePolicy, load_policy(spec, sampling))
 
 
+def split_policy(spec: str) -> tuple[str, str]:
+    """Its name and its argument."""
+    return _split("policies", "policy", spec)
+
+
 def refuse_untrainable(spec: str) -> None:
     """Asks the policy's class, as making the policy may need what the user would set in vain."""
     name, _ = _split("policies", "policy", spec)

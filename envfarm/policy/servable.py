@@ -32,6 +32,12 @@ class Follower(Protocol):
 
 
 @runtime_checkable
+class AnsweringPolicy(Protocol):
+    async def responder(self) -> object:
+        """Once it is open. Raises `InputError` if its answers could not be read."""
+
+
+@runtime_checkable
 class ServablePolicy(Policy, Protocol):
     @property
     def model(self) -> str: ...

@@ -28,6 +28,8 @@ class Draft:
     whole: Reply
     """All that was sampled. That is more than the response has if a stop string cut it."""
     keep: Callable[[], None]
+    tokens: int = 0
+    """The thread's, once it is kept."""
 
 
 class Thread(Protocol):

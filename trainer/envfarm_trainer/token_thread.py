@@ -47,7 +47,8 @@ class TokenThread:
             said = turn.token_ids[:-1] if turn.stopped else turn.token_ids
             read = await source.call(source.chat.read, said, bool(request.tools))
             whole = replace(read, sampled_tokens=whole.sampled_tokens)
-        return Draft(response, whole, partial(tape.add, heard, turn))
+        tokens = self.tokens + len(heard) + len(turn.token_ids)
+        return Draft(response, whole, partial(tape.add, heard, turn), tokens)
 
     def segments(self) -> list[Segment]:
         return self._tape.segments(self._source)

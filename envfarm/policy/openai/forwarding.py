@@ -51,16 +51,17 @@ class ForwardedThread:
             raise context_full(self._limit) from None
         whole, said = self._read(answer)
         used = answer.prompt_tokens or used
+        # Reasoning that the server keeps to itself is sampled, but takes no room afterwards.
+        tokens = used + min(whole.sampled_tokens, 2 * estimate_tokens(said))
 
         def keep() -> None:
             self._messages += [*heard, said]
-            # Reasoning that the server keeps to itself is sampled, but takes no room afterwards.
-            self.tokens = used + min(whole.sampled_tokens, 2 * estimate_tokens(said))
+            self.tokens = tokens
 
         ids = [call["id"] for call in said.get("tool_calls", ())]
         response = Response(whole, ids, "tool_calls" if ids else "stop", used)
         response = replace(response, finish="length") if answer.was_cut else response
-        return Draft(_stopped(response, request.decoding.stop), whole, keep)
+        return Draft(_stopped(response, request.decoding.stop), whole, keep, tokens)
 
     def segments(self) -> list[Segment]:
         return []

@@ -26,16 +26,18 @@ def are_local(urls: list[str]) -> bool:
 class Mirror:
     """It keeps the version that engines have, and the next."""
 
-    def __init__(self, store: Store, config: EngineConfig, urls: list[str]) -> None:
+    def __init__(self, store: Store, config: EngineConfig, urls: list[str], pool: str = "") -> None:
+        """Pools may share a disk, so each has folders of its own."""
+        suffix = pool and f"-{pool}"
         self._store = store
         self._held: tuple[int, Path] | None = None
         self._serial = count()
         if config.folder:
             # The same for a resumed run, which thus removes what the killed one left.
-            name = f"envfarm-{hashlib.sha256(store.url.encode()).hexdigest()[:12]}"
+            name = f"envfarm-{hashlib.sha256(store.url.encode()).hexdigest()[:12]}{suffix}"
             self._root = Path(config.folder).expanduser().absolute() / name
         elif store.folder:
-            self._root = store.folder / _CHECKPOINTS
+            self._root = store.folder / (_CHECKPOINTS + suffix)
         elif are_local(urls):
             self._scratch = Scratch()
             self._root = self._scratch.path / _CHECKPOINTS

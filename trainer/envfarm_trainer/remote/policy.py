@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
 from envfarm.config import Sampling
-from envfarm.errors import InputError, PolicyError
-from envfarm.policy.learning import EngineTrainer
+from envfarm.errors import InputError, PolicyDown, PolicyError
+from envfarm.policy.learning import EngineScorer
 from envfarm.policy.protocol import Conversation, Feed, Prompt
 from envfarm.policy.responder import Completer
 from envfarm.policy.servable import Follower
@@ -24,6 +24,7 @@ from envfarm_trainer.remote.member import Member
 from envfarm_trainer.remote.mirror import Mirror, are_local
 from envfarm_trainer.remote.pool import Pool
 from envfarm_trainer.remote.sampler import RemoteSampler
+from envfarm_trainer.remote.scorer import LateScorer
 from envfarm_trainer.remote.sglang import Sglang
 from envfarm_trainer.remote.vllm import Vllm
 from envfarm_trainer.serving.following import StoreFollower
@@ -48,7 +49,9 @@ class _RemotePolicy:
         self._dialects = [self._DIALECT(Link(url, config)) for url in parse_urls(argument)]
         self._named = config.model and preflight.locate_model(config.model)
         self._sampling = sampling
-        self._trainer: EngineTrainer | None = None
+        self._trainer: EngineScorer | None = None
+        self._pool_name = ""
+        self._late: LateScorer | None = None
         self._target: EngineTarget | None = None
         self._thread: WorkerThread | None = None
         self._sampler: RemoteSampler | None = None
@@ -68,15 +71,17 @@ class _RemotePolicy:
     def check(self, task: Task) -> None:
         """A model can attempt any task."""
 
-    def follow(self, trainer: EngineTrainer) -> None:
-        self._trainer = trainer
+    def follow(self, trainer: EngineScorer, pool: str = "") -> None:
+        self._trainer, self._pool_name = trainer, pool
 
     async def open(self) -> None:
         sampling = self._sampling
         self._thread = WorkerThread("tokenizer")
         model = await self._thread.run(self._describe_model)
         board = Board(model=None if self._named else self._served)
-        canary = Canary(model, sampling, self._trainer or self._target)
+        if self._trainer and self._pool_name:
+            self._late = LateScorer(self._trainer, self.model, sampling)
+        canary = Canary(model, sampling, self._late or self._trainer or self._target)
         members = [Member(dialect, board, canary) for dialect in self._dialects]
         pool = Pool(members, board, sampling.engine.outage_seconds)
         self._sampler = RemoteSampler(pool, model, self._thread, sampling)
@@ -110,10 +115,14 @@ class _RemotePolicy:
             raise PolicyError("engines take weights only from a trainer that can check them")
         if self._mirror is None:
             urls = [member.url for member in pool.members]
-            self._mirror = Mirror(Store(store), self._sampling.engine, urls), WorkerThread("mirror")
+            mirror = Mirror(Store(store), self._sampling.engine, urls, self._pool_name)
+            self._mirror = mirror, WorkerThread("mirror")
         mirror, thread = self._mirror
         # The engines go on sampling until the folder is whole.
-        await pool.advance(version, await thread.run(mirror.fetch, version))
+        folder = await thread.run(mirror.fetch, version)
+        if self._late:
+            self._late.offer(version, folder, thread)
+        await pool.advance(version, folder)
 
     async def responder(self) -> Completer:
         return await ModelResponder.open(self._opened())
@@ -164,7 +173,7 @@ class _RemotePolicy:
                 return await answer
             except Fault as fault:
                 faults.append(fault)
-        raise PolicyError(f"no engine is up: {faults[0]}")
+        raise PolicyDown(f"no engine is up: {faults[0]}")
 
 
 class VllmPolicy(_RemotePolicy):

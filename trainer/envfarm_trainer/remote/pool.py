@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from envfarm.errors import PolicyError
+from envfarm.errors import PolicyDown, PolicyError
 from envfarm_trainer.remote.board import Board
 from envfarm_trainer.remote.member import Member, State
 
@@ -82,7 +82,7 @@ class Pool:
                 raise PolicyError(str(self.board.fatal))
             if seconds <= 0:
                 faults = (str(member.fault) for member in self.members[:_FAULTS_SHOWN])
-                raise PolicyError(f"no engine is up: {'; '.join(faults)}")
+                raise PolicyDown(f"no engine is up: {'; '.join(faults)}")
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self.board.changed()
