@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from envfarm.cluster.ranking import Ranking, T
 
-# A group counts in full until its last episode ends, so a host needs more than would fill it.
+# A host is sent twice what fills it, so that it never waits for the controller to hear of room.
 DEPTH = 2
 _HOSTS_A_SNAPSHOT = 4
 _MOST_SNAPSHOTS = 200_000
@@ -24,6 +24,7 @@ class Job:
     due: int
     version: int
     size: int
+    """Its episodes that have yet to end, as far as is known."""
     snapshot: int
     host: str | None = None
     pool: str | None = None
@@ -125,6 +126,12 @@ class Placement:
             if not queue:
                 del self._waiting[job.version]
 
+    def resize(self, job: Job, size: int) -> None:
+        """Of one that is running."""
+        if size != job.size:
+            self._add_load(job, size - job.size)
+            job.size = size
+
     def assign(self) -> Iterator[Job]:
         """The waiting jobs that can start now, most urgent first, each with its host and pool."""
         while self._has_room() and (job := self._most_urgent()):
@@ -176,17 +183,22 @@ class Placement:
     def _charge(self, job: Job, name: str, sign: int) -> None:
         host = self._hosts[name]
         self.running += sign
-        host.load += sign * job.size
         _count(host.snapshots, job.snapshot, sign)
         if sign > 0:
             host.jobs[job] = None
         else:
             del host.jobs[job]
-        if name in self._open:
-            self._open.put(name, host.load)
-            self._open_load += sign * job.size
+        self._add_load(job, sign * job.size)
+
+    def _add_load(self, job: Job, episodes: int) -> None:
+        assert job.host is not None
+        host = self._hosts[job.host]
+        host.load += episodes
+        if job.host in self._open:
+            self._open.put(job.host, host.load)
+            self._open_load += episodes
         if job.pool is not None:
-            _count(self._pool_loads, job.pool, sign * job.size)
+            _count(self._pool_loads, job.pool, episodes)
             if (version := self._pool_versions.get(job.pool)) is not None:
                 self._pools[version].put(job.pool, self._pool_loads[job.pool])
 

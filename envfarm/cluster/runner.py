@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Literal, NamedTuple
@@ -22,6 +23,8 @@ _Loss = Literal["host", "pool"]
 # A group may be what kills them. But machines that die together are noticed one by one, so a group
 # that does no harm can meet a few.
 MOST_LOSSES: dict[_Loss, int] = {"host": 5, "pool": 10}
+# So that a short break in the way to the only pool does not use up a group's tries.
+_POOL_PAUSE_SECONDS = 2.0
 
 
 class ClusterStatus(NamedTuple):
@@ -48,14 +51,15 @@ class _Attempt:
     call: asyncio.Task[Group] | None = None
     host: str = ""
     pool: "_Pool | None" = None
-    outage: str | None = None
+    failure: Exception | None = None
 
 
 @dataclass(eq=False)
 class _Pool:
-    """Made afresh each time that a pool is set."""
+    """Made afresh whenever there is news of a pool."""
 
     link: PoolLink
+    version: int
 
 
 class ClusterRunner:
@@ -71,6 +75,7 @@ class ClusterRunner:
         self._totals: Counter[str] = Counter()
         self._lack: Lack | None = None
         self._deadline: asyncio.TimerHandle | None = None
+        self._failure: Exception | None = None
 
     @property
     def capacity(self) -> int:
@@ -109,6 +114,13 @@ class ClusterRunner:
         # After those groups have queued again, as they may be the most urgent.
         asyncio.get_running_loop().call_soon(self._assign)
 
+    def note_ended(self, host: str, ended: Mapping[str, int]) -> None:
+        """How many episodes of each of its groups have ended. Their room goes to other groups."""
+        for job in self._placement.jobs_on(host):
+            request = self._attempts[job].request
+            self._placement.resize(job, _size_of(request) - ended.get(request.id, 0))
+        self._assign()
+
     def groups_on(self, host: str) -> int:
         return len(self._placement.jobs_on(host))
 
@@ -118,7 +130,9 @@ class ClusterRunner:
 
     def set_pool(self, pool: PoolLink, version: int) -> None:
         """It is up, and samples from that version or a later one. In an evaluation that is 0."""
-        self._pools[pool.name] = _Pool(pool)
+        if (known := self._pools.get(pool.name)) and (known.link, known.version) == (pool, version):
+            return
+        self._pools[pool.name] = _Pool(pool, version)
         self._placement.set_pool(pool.name, version)
         self._assign()
 
@@ -128,8 +142,14 @@ class ClusterRunner:
         self._placement.remove_pool(name)
         self._assign()
 
+    def fail(self, error: Exception) -> None:
+        """Every group raises it: those that wait or run, and any later one."""
+        self._failure = error
+        for job, attempt in self._attempts.items():
+            self._end(job, attempt, error)
+
     async def run_group(self, request: GroupRequest) -> Group:
-        size, snapshot = request.size - len(request.recorded), _snapshot_of(request.task)
+        size, snapshot = _size_of(request), _snapshot_of(request.task)
         job = Job(next(self._numbers), request.due, request.version, size, snapshot)
         losses: Counter[_Loss] = Counter()
         while not isinstance(result := await self._try(job, request), Group):
@@ -141,10 +161,15 @@ class ClusterRunner:
                 return _failed(request, f"group {request.id} was given up: {cause}", losses.total())
             _log.debug("group %s runs again, as %s %s was lost", request.id, kind, name)
             self._totals["run_again"] += 1
+            job.size = size
+            if kind == "pool" and losses[kind] > 1:
+                await asyncio.sleep(losses[kind] * _POOL_PAUSE_SECONDS)
         self._totals["finished"] += 1
         return result
 
     async def _try(self, job: Job, request: GroupRequest) -> Group | tuple[_Loss, str]:
+        if self._failure:
+            raise self._failure
         attempt = self._attempts[job] = _Attempt(request)
         try:
             self._placement.submit(job)
@@ -164,8 +189,8 @@ class ClusterRunner:
             asyncio.get_running_loop().call_soon(self._assign)
 
     def _outcome(self, attempt: _Attempt) -> Group | tuple[_Loss, str]:
-        if attempt.outage:
-            raise FarmError(attempt.outage)
+        if attempt.failure:
+            raise attempt.failure
         if not attempt.call or not attempt.call.done() or attempt.call.cancelled():
             return "host", attempt.host
         try:
@@ -191,7 +216,8 @@ class ClusterRunner:
             self._deadline.cancel()
         self._lack, self._deadline = lack, None
         if lack:
-            self._deadline = asyncio.get_running_loop().call_later(self._patience, self._fail, lack)
+            loop = asyncio.get_running_loop()
+            self._deadline = loop.call_later(self._patience, self._end_the_wait, lack)
 
     def _start(self, job: Job, attempt: _Attempt) -> None:
         assert job.host is not None
@@ -210,22 +236,30 @@ class ClusterRunner:
 
         attempt.call.add_done_callback(end)
 
-    def _fail(self, lack: Lack) -> None:
+    def _end_the_wait(self, lack: Lack) -> None:
         if lack.version is None:
             what = "no host has been able to take work"
         elif self._pools:
             what = f"no inference pool has had version {lack.version} of the weights"
         else:
             what = "no inference pool has been up"
+        message = (
+            f"{what} for {self._patience:g} s (cluster.outage_seconds);"
+            " check the cluster with `envfarm doctor`, then go on with --resume"
+        )
         for job, attempt in self._attempts.items():
             if not attempt.call and job.version >= (lack.version or 0):
-                self._placement.release(job)
-                attempt.outage = (
-                    f"{what} for {self._patience:g} s (cluster.outage_seconds);"
-                    " check the cluster with `envfarm doctor`, then go on with --resume"
-                )
-                attempt.ended.set()
+                self._end(job, attempt, FarmError(message))
         self._assign()
+
+    def _end(self, job: Job, attempt: _Attempt, failure: Exception) -> None:
+        self._placement.release(job)
+        attempt.failure = failure
+        attempt.ended.set()
+
+
+def _size_of(request: GroupRequest) -> int:
+    return request.size - len(request.recorded)
 
 
 def _snapshot_of(task: Task) -> int:

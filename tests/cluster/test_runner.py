@@ -19,7 +19,7 @@ from envfarm.errors import FarmError, InputError
 from support import add_task
 
 TASK = add_task()
-EVENTS = ["group"] * 6 + ["join", "pool"] * 2 + ["drain", "die", "cancel", "cut"]
+EVENTS = ["group"] * 6 + ["join", "pool"] * 2 + ["drain", "die", "cancel", "cut", "report"]
 
 
 def in_virtual_time(test):
@@ -89,6 +89,29 @@ async def test_groups_spread_evenly_and_the_rest_wait_for_a_host_that_joins():
     runner.add_host(c := Host("c"))
     await asyncio.gather(*groups)
     assert (len(c.started), now()) == (2 * DEPTH, 11)
+
+
+@in_virtual_time
+async def test_the_room_of_episodes_that_have_ended_goes_to_other_groups():
+    runner = runner_of(host := Host("a"))
+    groups = [submit(runner, n, size=4) for n in range(2 * DEPTH)]
+    for ended, running in [({}, 0), ({"0": 3, "gone": 4}, 1), ({"0": 3, "1": 1}, 1), ({"2": 0}, 1)]:
+        await asyncio.sleep(1)
+        runner.note_ended("a", ended)
+        assert runner.groups_on("a") == DEPTH + running
+    await asyncio.gather(*groups)
+    assert len(host.started) == 2 * DEPTH
+
+
+@in_virtual_time
+async def test_a_failure_reaches_groups_that_run_or_wait_or_come_later():
+    runner = runner_of(host := Host("a"), concurrency=1)
+    groups = [submit(runner, n) for n in range(3)]
+    await asyncio.sleep(1)
+    runner.fail(error := InputError("bad"))
+    groups.append(submit(runner, 3))
+    assert await asyncio.gather(*groups, return_exceptions=True) == [error] * 4
+    assert (now(), len(host.started), host.running) == (1, 1, set())
 
 
 @in_virtual_time
@@ -266,7 +289,7 @@ async def test_each_group_ends_once_whatever_joins_drains_dies_or_is_cancelled(s
 
         async def act(request, pool):
             assert pool.version >= request.version
-            assert runner.groups_on(name) * 2 <= (DEPTH + 1) * 4
+            assert runner.groups_on(name) <= (DEPTH + 1) * 4
             try:
                 await asyncio.sleep(random.randint(0, 9))
             except asyncio.CancelledError:
@@ -307,6 +330,8 @@ async def test_each_group_ends_once_whatever_joins_drains_dies_or_is_cancelled(s
                     cancelled.add(id_)
             case "pool":
                 set_pool(name, min(versions.get(name, -1) + 1, 2))
+            case "report" if host:
+                runner.note_ended(host, dict.fromkeys(hosts[host].running, 1))
             case "cut":
                 runner.remove_pool(name)
         if random.random() < 0.6:
