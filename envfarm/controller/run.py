@@ -61,6 +61,10 @@ async def _execute(
             await trackers.start()
             checking = beside.create_task(intake.check_in_the_background())
             running = Running(plan, writer, progress, activity, stack)
+            if plan.config.tracking.prometheus_port is not None:
+                from envfarm.controller.metrics import export
+
+                await export(running)
             try:
                 await _Run(running, intake, site(running)).run()
             except BudgetSpent as spent:

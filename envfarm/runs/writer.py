@@ -57,6 +57,8 @@ class RunWriter:
         self.earlier = Facts(config={})
         """What `run.json` said before this process took the run up."""
         self.checkpoints = Checkpoints(path, config.keep.checkpoints)
+        self.on_episodes: list[Callable[[Sequence[rows.EpisodeRow]], None]] = []
+        self.on_step: list[Callable[[Mapping[str, Any]], None]] = []
         self._config = config
         self._pruner = Pruner(path, config.keep)
         self._gauges: list[Gauge] = []
@@ -142,11 +144,13 @@ class RunWriter:
                 self._add_rows(group, Phase.TRAIN, step, digest)
 
     def _add_rows(self, group: Group, phase: Phase, step: int | None, digest: str | None) -> None:
-        new = (row_of(episode, group.id, phase, step, digest) for episode in group.episodes)
+        new = [row_of(episode, group.id, phase, step, digest) for episode in group.episodes]
         if self._gauges:
             # What these episodes cost is on record before they are.
             self.note()
         append_rows(self.path / rows.EPISODES, (row.model_dump() for row in new))
+        for listener in self.on_episodes:
+            listener(new)
         self.episodes += len(group.episodes)
         earlier = self.ledger.groups.get(group.id)
         rewards = [*(earlier.rewards if earlier else ()), *(e.reward for e in group.episodes)]
@@ -166,6 +170,8 @@ class RunWriter:
 
     def add_metrics(self, row: Mapping[str, object]) -> None:
         append_rows(self.path / rows.METRICS, [row])
+        for listener in self.on_step:
+            listener(row)
 
     def add_moment(self, moment: Moment) -> None:
         append_rows(self.path / rows.TIMELINE, [moment.model_dump()])

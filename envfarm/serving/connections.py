@@ -11,8 +11,8 @@ from envfarm.serving.endpoint import Endpoint
 
 _FOR_EVER = 1e9
 # aiohttp logs a traceback for each request that is not HTTP, so a client could flood the terminal.
-_unheard = logging.Logger("envfarm.serving.http")
-_unheard.disabled = True
+UNHEARD = logging.Logger("envfarm.serving.http")
+UNHEARD.disabled = True
 
 
 class Connections(web.Server):
@@ -26,7 +26,7 @@ class Connections(web.Server):
             tcp_keepalive=False,
             auto_decompress=False,
             access_log=None,
-            logger=_unheard,
+            logger=UNHEARD,
         )
         self._endpoint = endpoint
         self._at_most = at_most

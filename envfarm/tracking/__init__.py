@@ -1,5 +1,5 @@
-"""Sends a run's metrics to TensorBoard and Weights & Biases.
+"""Sends a run's metrics to TensorBoard and Weights & Biases, and serves them to Prometheus.
 
-Each tracker has a process of its own, which follows the run directory. So a run never waits for a
+The first two have a process each, which follows the run directory. So a run never waits for a
 tracker, and neither library is imported into the controller.
 """
