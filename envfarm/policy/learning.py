@@ -23,6 +23,8 @@ class TrainerSetup:
     """What `save` wrote, to go on from."""
     version: int = 0
     """The steps taken before that checkpoint."""
+    model_name: str | None = None
+    """What the user calls the model, if `model` is a node's copy of it."""
 
 
 class Trainer(Protocol):

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,6 +11,7 @@ from envfarm.config import Midtrain
 from envfarm.episode import Group, Segment
 from envfarm.errors import InputError, TrainerError
 from envfarm.policy.learning import Corpus, Feed, TrainerSetup
+from envfarm.policy.seats import Seat
 from envfarm.runs.disk import flush
 from envfarm_trainer import advantages, messages, preflight, process, store
 
@@ -20,11 +21,17 @@ class GrpoTrainer:
         preflight.require_train_extra()
         self._setup = replace(setup, config=preflight.fitted(setup.config, "train"))
         self._process: process.TrainingProcess | None = None
+        self._seat: Seat | None = None
+
+    def take_seat(self, seat: Seat) -> None:
+        self._seat = seat
 
     async def open(self) -> None:
         """Raises `InputError` if the store, the model or the device does not suit the config."""
-        await asyncio.to_thread(store.check, self._setup.store)
-        self._process = await process.start(self._setup.config.threads, self._setup.config.ranks)
+        if self._writes:
+            await asyncio.to_thread(store.check, self._setup.store)
+        config = self._setup.config
+        self._process = await process.start(config.threads, config.ranks, self._seat)
         await self._ask(messages.Open(setup=self._setup))
 
     async def close(self) -> None:
@@ -36,8 +43,12 @@ class GrpoTrainer:
         return (await self._ask(messages.Step(rollouts=rollouts))).metrics
 
     async def save(self, directory: Path) -> None:
-        async with _staged(directory) as staging:
+        async with _staged(directory) if self._writes else nullcontext(directory) as staging:
             await self._ask(messages.Save(directory=staging))
+
+    @property
+    def _writes(self) -> bool:
+        return not (self._seat and self._seat.rank)
 
     @property
     def replays_routes(self) -> bool:

@@ -41,6 +41,10 @@ class Adapters:
             if isinstance(layer, LoraLayer)
         }
 
+    def name_base(self, name: str) -> None:
+        """The model that peft is to load the saved adapters on."""
+        self._peft.base_model_name_or_path = name
+
     @contextmanager
     def off(self) -> Iterator[None]:
         # peft's own switch also flips `requires_grad`, of which FSDP2 keeps a copy.

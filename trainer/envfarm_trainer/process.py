@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from envfarm.errors import EnvfarmError, InputError, TrainerError
+from envfarm.policy.seats import Seat
 from envfarm.processes import tethered
 from envfarm.scratch import Scratch
 from envfarm_trainer import messages, torchrun
@@ -19,10 +20,10 @@ _MAX_RESPONSE_BYTES = 16 << 20
 _TORCHRUN_EXIT_SECONDS = 10
 
 
-async def start(threads: int | None, ranks: int) -> "TrainingProcess":
+async def start(threads: int | None, ranks: int, seat: Seat | None = None) -> "TrainingProcess":
     # The tokenizers library has a thread pool of its own.
     limits = {"RAYON_NUM_THREADS": str(threads)} if threads else {}
-    process = TrainingProcess() if ranks == 1 else _Torchrun(ranks)
+    process = _Seated(seat) if seat else TrainingProcess() if ranks == 1 else _Torchrun(ranks)
     try:
         await process.launch(limits)
     except OSError as error:
@@ -33,6 +34,7 @@ async def start(threads: int | None, ranks: int) -> "TrainingProcess":
 class TrainingProcess:
     _process: asyncio.subprocess.Process
     _stderr: asyncio.Task[str]
+    _title = "the trainer"
 
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
@@ -65,13 +67,14 @@ class TrainingProcess:
         await self._process.wait()
         await asyncio.shield(self._stderr)
 
-    async def _spawn(self, command: list[str], environment: dict[str, str]) -> None:
+    async def _spawn(self, command: list[str], environment: dict[str, str], *kept: int) -> None:
         self._process = await asyncio.create_subprocess_exec(
             *tethered(command),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
             env=os.environ | environment,
+            pass_fds=kept,
             start_new_session=True,
             limit=_MAX_RESPONSE_BYTES,
         )
@@ -90,7 +93,7 @@ class TrainingProcess:
 
     async def _own_death(self) -> TrainerError:
         status = await self._process.wait()
-        return _death("the trainer", status, await asyncio.shield(self._stderr))
+        return _death(self._title, status, await asyncio.shield(self._stderr))
 
     async def _read_stderr(self) -> str:
         assert self._process.stderr
@@ -98,6 +101,22 @@ class TrainingProcess:
         while chunk := await self._process.stderr.read(_STDERR_TAIL_BYTES):
             tail = (tail + chunk)[-_STDERR_TAIL_BYTES:]
         return tail.decode(errors="replace")
+
+
+class _Seated(TrainingProcess):
+    """One rank of several. Whoever placed them ends the others when one fails."""
+
+    def __init__(self, seat: Seat) -> None:
+        super().__init__()
+        self._seat = seat
+        self._title = f"rank {seat.rank} of the trainer"
+
+    async def launch(self, environment: dict[str, str]) -> None:
+        environment = environment | self._seat.environment
+        if (listener := self._seat.listener) is None:
+            await self._spawn(_WORKER, environment)
+        else:
+            await self._spawn(_WORKER, environment | {torchrun.LISTENER: str(listener)}, listener)
 
 
 class _Torchrun(TrainingProcess):

@@ -1,4 +1,4 @@
-"""Several ranks under torchrun, each with a part of every weight (FSDP2)."""
+"""Several ranks, each with a part of every weight (FSDP2)."""
 
 import os
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -32,7 +33,7 @@ class ShardedRanks(Ranks):
         if not dist.is_initialized():
             dist.init_process_group(
                 "gloo" if self.device.type == "cpu" else "cpu:gloo,cuda:nccl",
-                store=dist.FileStore(str(torchrun.meeting_place()), self.count),  # type: ignore[attr-defined]
+                store=self._store(),
                 rank=self.rank,
                 world_size=self.count,
                 timeout=_PATIENCE,
@@ -108,17 +109,28 @@ class ShardedRanks(Ranks):
             if isinstance(module, FSDPModule):
                 module.reshard()
 
+    def _store(self) -> Store:
+        if file := torchrun.meeting_place():
+            return FileStore(str(file), self.count)
+        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        # With a socket of its own making, the store would listen on every interface.
+        listener = int(os.environ[torchrun.LISTENER]) if self.rank == 0 else None
+        return TCPStore(
+            host, port, self.count, self.rank == 0, _PATIENCE, master_listen_fd=listener
+        )
+
     def _own_device(self, first: torch.device) -> torch.device:
         if first.type == "cpu":
             return first
         start, found = first.index or 0, torch.cuda.device_count()
-        if start + self.count > found:
+        place, on_this_host = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+        if start + on_this_host > found:
             raise InputError(
                 f"ranks = {self.count} needs the devices cuda:{start} to"
-                f" cuda:{start + self.count - 1}, but torch finds {found} CUDA devices"
+                f" cuda:{start + on_this_host - 1}, but torch finds {found} CUDA devices"
             )
-        torch.cuda.set_device(start + self.rank)
-        return torch.device("cuda", start + self.rank)
+        torch.cuda.set_device(start + place)
+        return torch.device("cuda", start + place)
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _FOLDER = "ENVFARM_RANKS_FOLDER"
+LISTENER = "ENVFARM_RANKS_LISTENER"
 
 
 def command(worker: list[str], ranks: int, folder: Path) -> list[str]:
@@ -71,5 +72,6 @@ def connect() -> None:
         os.dup2(parent.fileno(), 1)
 
 
-def meeting_place() -> Path:
-    return Path(os.environ[_FOLDER], "ranks")
+def meeting_place() -> Path | None:
+    """None for ranks that a cluster has placed. They share no folder, and meet at `LISTENER`."""
+    return Path(os.environ[_FOLDER], "ranks") if _FOLDER in os.environ else None

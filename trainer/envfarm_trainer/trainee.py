@@ -25,6 +25,8 @@ class Trainee(Trainable):
         super().__init__(
             name, tokenizer, config, ranks, setup.seed, config.learning_rate, betas=(0.9, 0.99)
         )
+        if self._adapters and setup.model_name:
+            self._adapters.name_base(setup.model_name)
         self._reference = self.model
         if config.kl_penalty and not config.lora:
             self._reference = ranks.blank(setup.model, self._dtype).requires_grad_(False)
