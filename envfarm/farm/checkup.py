@@ -35,12 +35,17 @@ class Finding(NamedTuple):
 
 async def check_host(backend: str) -> AsyncIterator[Finding]:
     farm = Farm(backend)
-    findings = [*_programs(), *_backends(), *_builders(), *_image_map(), _cache()]
-    findings += [*_capacity(), *_kernel(), _training()]
+    findings = host_findings()
     for finding in findings:
         yield finding
     if all(finding.verdict is not Verdict.FAIL for finding in findings):
         yield await _boot(farm)
+
+
+def host_findings() -> list[Finding]:
+    """All that needs no VM."""
+    findings = [*_programs(), *_backends(), *_builders(), *_image_map(), _cache()]
+    return [*findings, *_capacity(), *_kernel(), _training()]
 
 
 def _programs() -> Iterator[Finding]:

@@ -2,11 +2,12 @@
 
 import logging
 import os
+import platform
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple, Self
 
-from envfarm import scratch
+from envfarm import cache, scratch
 from envfarm.config import FarmConfig
 from envfarm.errors import FarmError
 from envfarm.farm import host, limits
@@ -97,6 +98,11 @@ class Farm:
     def description(self) -> str:
         """The backend that was chosen, in words."""
         return self._open.backend.description
+
+    @property
+    def host_type(self) -> str:
+        """Hosts that agree in this can share snapshots. Not public."""
+        return cache.key(self._open.backend.fingerprint, platform.release())[:8]
 
     def census(self) -> Census:
         """How many VMs are in each state."""
