@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -105,23 +104,24 @@ class _Loop:
             await self.dispatcher.evaluate(self.heldout, size, Phase.HELDOUT, step, title)
 
     async def _take_step(self, step: int, buffer: Buffer, evaluation: asyncio.Task[None]) -> Row:
-        started = time.monotonic()
+        now = asyncio.get_running_loop().time
+        started = now()
         groups = [each.group for each in await buffer.take() if each.group]
         self._stop_in_an_outage(groups)
         # A held-out score is that of one version, so the weights stay until it is known.
         await evaluation
-        sampled = time.monotonic()
+        sampled = now()
         places, uses_hints = self.settings.groups_per_step, self.settings.feedback.weight > 0
         batch = worth_training(groups, places, uses_hints)
         with self.activity.busy("trainer"):
             metrics = await self.learner.trainer.step(batch)
-        trained = time.monotonic()
+        trained = now()
         with self.activity.busy("sampler"):
             metrics |= await self.learner.swap(step)
         seconds = {
             "wait_seconds": sampled - started,
             "train_seconds": trained - sampled,
-            "swap_seconds": time.monotonic() - trained,
+            "swap_seconds": now() - trained,
         }
         return self._describe_groups(step, groups, batch) | metrics | self._pace(seconds, groups)
 

@@ -227,7 +227,7 @@ async def test_late_news_of_a_pools_death_does_not_remove_its_replacement():
     runner.set_pool(old, 0)
     group = submit(runner, 0)
     await asyncio.sleep(1)
-    runner.set_pool(pool("p"), 0)
+    runner.set_pool(SimpleNamespace(name="p", actor="another"), 0)
     assert (await ran_on(group), now()) == ("a", 20)
 
 
