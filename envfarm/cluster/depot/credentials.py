@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 
 import fsspec.config
 
+# These point into a machine's own files, so they never travel.
+_NAMES_OF_FILES = ("AWS_PROFILE", "AWS_WEB_IDENTITY_TOKEN_FILE")
 # A node that has any variable of a group keeps its own, as halves of two logins do not work.
 _S3 = (
-    ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
+    ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", *_NAMES_OF_FILES),
     ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
     ("AWS_REGION", "AWS_DEFAULT_REGION"),
     ("AWS_EC2_METADATA_DISABLED",),
@@ -31,9 +34,10 @@ Credentials = list[dict[str, str | None]]
 def gather(urls: Iterable[str | None]) -> Credentials:
     """Only what the protocols of these stores read."""
     groups: Credentials = []
-    for protocol in {url.partition("://")[0] for url in urls if url and "://" in url}:
+    portable = {name: value for name, value in os.environ.items() if name not in _NAMES_OF_FILES}
+    for protocol in {protocol for url in urls for protocol in re.findall(r"(\w+)://", url or "")}:
         for names in _GROUPS.get(protocol, ()):
-            groups.append({name: os.environ.get(name) for name in names})
+            groups.append({name: portable.get(name) for name in names})
         if settings := fsspec.config.conf.get(protocol):
             groups.append({f"FSSPEC_{protocol.upper()}": json.dumps(settings, default=str)})
     return groups
@@ -53,7 +57,8 @@ def hide(text: str) -> str:
     names = (name for group in (*_S3, *_AZURE) for name in group)
     settings = {name: os.environ.get(name) for name in names} | fsspec.config.conf
     for secret in sorted(_secrets(settings), key=len, reverse=True):
-        text = text.replace(secret, "***")
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "***")
     return text
 
 
@@ -62,4 +67,4 @@ def _secrets(settings: Mapping[str, object]) -> Iterable[str]:
         if isinstance(value, Mapping):
             yield from _secrets(value)
         elif isinstance(value, str) and any(word in name.lower() for word in _SECRET_WORDS):
-            yield from [value] * (len(value) >= _SHORTEST_SECRET)
+            yield value

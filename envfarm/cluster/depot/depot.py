@@ -124,6 +124,7 @@ class Depot:
         """The weight store for all nodes. Each opens it by what `DepotAddress.reach` returns."""
         address, train, cluster = self.address, self._config.train, self._config.cluster
         assert cluster
+        local = local if is_url(local) else os.path.abspath(os.path.expanduser(local))
         if is_url(local) or (train and train.weights.store) or not address.keeper:
             return local
         if address.is_lasting:

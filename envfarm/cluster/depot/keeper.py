@@ -6,8 +6,8 @@ import asyncio
 import math
 import platform
 from collections import OrderedDict
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,15 @@ class _Claim:
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
+@dataclass
+class _Line:
+    """The calls that are waiting for one name. They share what the first of them finds."""
+
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    found: Manifest | None = None
+    fault: tuple[float, str] | None = None
+
+
 class Keeper:
     def __init__(self, url: str, home: Path, claim_seconds: float, bound: float | None) -> None:
         """`home` is the controller's cache. A store with a `bound` is a folder that this serves."""
@@ -45,7 +54,7 @@ class Keeper:
         self._served = ServedFolders([] if bound is None else [url])
         self._credentials: Credentials = []
         self._is_open = asyncio.Event()
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._lines: WeakValueDictionary[str, _Line] = WeakValueDictionary()
         self._claims: dict[str, _Claim] = {}
         self._unshared: set[str] = set()
         self._hashes: dict[str, str] = {}
@@ -70,7 +79,7 @@ class Keeper:
 
     async def publish_entry(self, name: str, place: str, damaged: Collection[str] = ()) -> Manifest:
         """Of the cache's entry `KIND/KEY`. `damaged` has the stamps of uploads that are no good."""
-        async with self._lock(name):
+        async with self._turn(name):
             if found := await self._stored(name, damaged) or await self._from_cache(name, place):
                 return found
             # So that the controller finds it gone, and builds it again.
@@ -78,7 +87,7 @@ class Keeper:
         raise StoreFault(f"{name} is intact neither in the store nor in the controller's cache")
 
     async def name_folder(self, path: Path, version: str) -> str:
-        async with self._lock(version):
+        async with self._turn(version):
             if version not in self._hashes:
                 self._hashes[version] = await asyncio.to_thread(content_hash, path)
         return f"folders/{self._hashes[version]}"
@@ -86,7 +95,7 @@ class Keeper:
     async def publish_folder(
         self, name: str, path: Path, damaged: Collection[str] = ()
     ) -> Manifest:
-        async with self._lock(name):
+        async with self._turn(name):
             return await self._stored(name, damaged) or await self._upload(name, path)
 
     async def seek(
@@ -94,7 +103,7 @@ class Keeper:
     ) -> Manifest | None:
         """A snapshot. None tells the caller to build it, to `renew` meanwhile, and to `settle`."""
         while True:
-            async with self._lock(name):
+            async with self._turn(name):
                 if not (claim := self._live_claim(name)):
                     found = await self._stored(name, damaged)
                     if not (found or shares_cache) and name == snapshot_name(key):
@@ -123,15 +132,27 @@ class Keeper:
             del self._claims[name]
         return self._claims.get(name)
 
-    def _lock(self, name: str) -> asyncio.Lock:
-        return self._locks.setdefault(name, asyncio.Lock())
+    @asynccontextmanager
+    async def _turn(self, name: str) -> AsyncIterator[None]:
+        line, came = self._lines.setdefault(name, _Line()), _now()
+        async with line.lock:
+            # Or each of 500 hosts would sit out the store's retries in turn.
+            if line.fault and line.fault[0] >= came:
+                raise StoreFault(line.fault[1])
+            try:
+                yield
+            except StoreFault as error:
+                line.fault = _now(), str(error)
+                raise
 
     async def _stored(self, name: str, damaged: Collection[str]) -> Manifest | None:
         await self._is_open.wait()
         if name in self._sizes:
             self._sizes.move_to_end(name)
-        found = await bundle.look_up(self._store, name)
-        return found if found and found.stamp not in damaged else None
+        line = self._lines[name]
+        if not line.found or line.found.stamp in damaged:
+            line.found = await bundle.look_up(self._store, name)
+        return line.found if line.found and line.found.stamp not in damaged else None
 
     async def _from_cache(self, name: str, place: str) -> Manifest | None:
         entry = await patiently(lambda: asyncio.to_thread(lease.take, self._home / place))

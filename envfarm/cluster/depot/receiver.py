@@ -36,19 +36,20 @@ class Receiver:
         """With no route, the cluster is one machine."""
         self._route = route
         self._images: dict[str, _Shipped] = {}
+        self._names: set[str] = set()
         self._folders: dict[str, cache.Entry] = {}
 
     def learn(self, name: str, record: ImageRecord | str) -> None:
         """What an image's name means from now on. Text says why there is no such image."""
         if isinstance(record, str):
-            if name not in self._images:
+            if name not in self._names:
                 shelf.given[name] = partial(_fail, record)
-        elif known := self._images.get(name):
-            # The controller may have had to build it again.
-            known.record = record
-        else:
-            shipped = self._images[name] = _Shipped(self, record)
-            shelf.given[name] = lambda: shipped
+            return
+        shipped = self._images.setdefault(record.identity, _Shipped(self, record))
+        # The controller may have had to build it again.
+        shipped.record = record
+        shelf.given[name] = lambda: shipped
+        self._names.add(name)
 
     async def entry(self, original: Original) -> cache.Entry:
         """Builds differ, so one that the node made for itself may not be the same."""

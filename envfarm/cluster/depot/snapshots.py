@@ -23,7 +23,7 @@ from envfarm.farm.supply import BUILD_FILE
 _log = logging.getLogger(__name__)
 
 _MOST_UPLOADS_TRIED = 3
-_PAUSE_SECONDS = 60
+_PAUSE_SECONDS = 300
 _SETTLE_SECONDS = 5
 
 
