@@ -25,7 +25,7 @@ from envfarm.inputs import naming
 from envfarm.policy.learning import Trainer, TrainerSetup
 from envfarm.policy.loading import load_policy
 from envfarm.policy.protocol import Policy, TrainablePolicy
-from envfarm.policy.servable import ServablePolicy
+from envfarm.policy.servable import AnsweringPolicy
 from envfarm.policy.service import ServicePolicy, Spending
 from envfarm.runs.rows import Phase
 from envfarm.runs.writer import RunWriter, recording_the_outcome
@@ -183,7 +183,7 @@ class _Run:
         """Their answers are read as `envfarm serve` reads its own, which some tokenizers bar."""
         shelves = self._intake.parts + self._intake.heldout
         own = (task.agent for shelf in shelves for _, task in shelf.start)
-        if (self._config.harness.agent or any(own)) and isinstance(policy, ServablePolicy):
+        if (self._config.harness.agent or any(own)) and isinstance(policy, AnsweringPolicy):
             with naming("the policy cannot answer an agent program"):
                 await policy.responder()
 

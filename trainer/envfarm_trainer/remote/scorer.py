@@ -26,7 +26,7 @@ class LateScorer:
         self._folder, self._copy = (version, folder, thread), None
 
     async def logprobs(self, segments: Sequence[Segment], version: int) -> list[float] | None:
-        if (scores := await self._trainer.logprobs(segments, version)) is not None:
+        if not self._copy and (scores := await self._trainer.logprobs(segments, version)):
             return scores
         if self._folder is None or self._folder[0] != version:
             return None
