@@ -1,0 +1,1 @@
+"""The real controller over simulated hosts, in virtual time."""

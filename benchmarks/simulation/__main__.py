@@ -1,0 +1,86 @@
+"""A burst to 100,000 VMs, in virtual time: `python -m benchmarks.simulation [KEY=VALUE]...`.
+
+It runs a tenth of the size and then the full size, each in its own process. With `--once` it runs
+only the size given, and checks no target. The keys are those of `scenario.py`.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from benchmarks.measure import verdict
+from benchmarks.simulation.run import Result, simulate
+from benchmarks.simulation.scenario import Scenario
+
+GUARD_MIB = 6144
+MOST_GROWTH = 1.25
+LEAST_UTILISATION = 0.9
+
+
+def measured(scenario: Scenario) -> Result:
+    """In a process that has done nothing else."""
+    resource.setrlimit(resource.RLIMIT_DATA, (GUARD_MIB << 20,) * 2)
+    before = psutil.Process().memory_info().rss / 2**20
+    with tempfile.TemporaryDirectory(prefix="envfarm-simulation-") as scratch:
+        result = simulate(scenario, Path(scratch, "run"))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+    return result.model_copy(update={"memory_mib": peak - before})
+
+
+def run(scenario: Scenario) -> Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        result = process.submit(measured, scenario).result()
+    full = "never" if result.full_seconds is None else f"after {result.full_seconds:.0f} s"
+    print(
+        f"     {scenario.hosts} hosts, {result.episodes:,} episodes in {result.run_seconds:.0f} s:"
+        f" {result.peak_vms:,} VMs at most, full {full}, utilisation {result.utilisation:.1%}\n"
+        f"       {result.hosts_lost} hosts lost, {result.groups_run_again} groups run again;"
+        f" staleness {result.staleness_mean:.1f} on average and {result.staleness_max} at most\n"
+        f"       controller: {result.cpu_seconds:.1f} s of CPU"
+        f" ({1000 * result.cpu_seconds / result.episodes:.2f} ms an episode),"
+        f" {result.memory_mib:.0f} MiB, longest stall {result.longest_stall_seconds:.1f} s",
+        flush=True,
+    )
+    return result
+
+
+def main() -> bool:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--once", action="store_true")
+    options = parser.parse_args()
+    scenario = Scenario.model_validate(dict(each.partition("=")[::2] for each in options.settings))
+    if options.once:
+        return _is_sound(scenario, run(scenario))
+    small = run(scenario.model_copy(update={"hosts": max(scenario.hosts // 10, 1)}))
+    large = run(scenario)
+    work = large.episodes / small.episodes
+    cpu = large.cpu_seconds / small.cpu_seconds / work
+    memory = large.memory_mib / small.memory_mib / work
+    verdicts = [
+        _is_sound(scenario, small, large),
+        verdict(f"a burst to {scenario.vms:,} VMs", large.full_seconds is not None),
+        verdict(f"utilisation, target {LEAST_UTILISATION}", large.utilisation >= LEAST_UTILISATION),
+        verdict(f"{cpu:.2f} times the CPU an episode, target {MOST_GROWTH}", cpu <= MOST_GROWTH),
+        verdict(f"{memory:.2f} times the memory, target {MOST_GROWTH}", memory <= MOST_GROWTH),
+    ]
+    return all(verdicts)
+
+
+def _is_sound(scenario: Scenario, *results: Result) -> bool:
+    faults, stalest = sum(r.faults for r in results), max(r.staleness_max for r in results)
+    verdicts = [
+        verdict(f"{faults} episodes lost or doubled", not faults),
+        verdict(f"staleness within {scenario.max_staleness}", stalest <= scenario.max_staleness),
+    ]
+    return all(verdicts)
+
+
+if __name__ == "__main__":
+    sys.exit(not main())
