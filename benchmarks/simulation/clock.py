@@ -89,5 +89,5 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         start = max(self._threads_free_at[0], self.time())
         end = start + self._fsyncs * self._fsync_seconds
         heapq.heapreplace(self._threads_free_at, end)
-        self.call_at(end, lambda: future.done() or future.set_result(result))
+        self.call_at(end, lambda: None if future.done() else future.set_result(result))
         return future

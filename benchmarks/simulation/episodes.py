@@ -21,6 +21,7 @@ from envfarm.episode import (
 from envfarm.files import File, Submission
 from envfarm.formats.shelves import Placed
 from envfarm.runs.ledger import episode_id
+from envfarm.runs.packing import pack
 from envfarm.task import Task
 
 _BUGGY = 'def run(x, y):\n    """Does it begin so?"""\n    return x.endswith(y)\n'
@@ -35,19 +36,19 @@ def task(number: int) -> Placed:
     return name, Task(name=name, instruction=_INSTRUCTION, workspace=files, graders=[grader])
 
 
-def pickled_group(request: GroupRequest, version: int, tokens: int) -> bytes:
+def answer(request: GroupRequest, version: int, tokens: int, packs: bool) -> bytes:
     """As a host would send it. Putting names into a ready one keeps the simulation quick."""
-    id_, name = "\1" * len(request.id), "\2" * len(request.task.name)
-    blank = _blank(id_, name, request.size, version, tokens)
-    return blank.replace(id_.encode(), request.id.encode()).replace(
-        name.encode(), request.task.name.encode()
-    )
+    id_, name = "~" * len(request.id), "^" * len(request.task.name)
+    blank = _blank(id_, name, request.size, version, tokens, packs)
+    named = blank.replace(id_.encode(), request.id.encode())
+    return named.replace(name.encode(), request.task.name.encode())
 
 
 @cache
-def _blank(id_: str, name: str, size: int, version: int, tokens: int) -> bytes:
+def _blank(id_: str, name: str, size: int, version: int, tokens: int, packs: bool) -> bytes:
     episodes = [_episode(episode_id(id_, n), name, n, version, tokens) for n in range(size)]
-    return pickle.dumps(Group(id=id_, task=name, episodes=episodes), pickle.HIGHEST_PROTOCOL)
+    group = Group(id=id_, task=name, episodes=episodes)
+    return pickle.dumps(pack(task(0)[1], group) if packs else group, pickle.HIGHEST_PROTOCOL)
 
 
 def _episode(id_: str, name: str, member: int, version: int, tokens: int) -> Episode:

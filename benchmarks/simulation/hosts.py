@@ -12,12 +12,12 @@ from random import Random
 from typing import NamedTuple
 
 from benchmarks.simulation.clock import Clock
-from benchmarks.simulation.episodes import pickled_group
+from benchmarks.simulation.episodes import answer
 from benchmarks.simulation.scenario import Scenario
 from envfarm.cluster.links import PoolLink
 from envfarm.cluster.runner import ClusterRunner
 from envfarm.controller.group import GroupRequest
-from envfarm.episode import Group
+from envfarm.runs.packing import AnyGroup
 
 _TICK_SECONDS = 0.05
 _FULL = 0.99
@@ -128,14 +128,14 @@ class Host:
         self._queue: list[tuple[int, int, _Run]] = []
         self._arrivals = count()
 
-    async def run_group(self, request: GroupRequest, pool: PoolLink | None) -> Group:
+    async def run_group(self, request: GroupRequest, pool: PoolLink | None) -> AnyGroup:
         assert isinstance(pool, Pool)
         clock = self._world.clock
         clock.charge(self._scenario.call_cpu_seconds)
         pickle.dumps(request)
         run = _Run(request, pool, self._loop.create_future())
         self._world.at(clock.now() + self._scenario.latency_seconds, partial(self._take, run))
-        group: Group = pickle.loads(await run.answer)
+        group: AnyGroup = pickle.loads(await run.answer)
         return group
 
     def join(self) -> None:
@@ -200,7 +200,6 @@ class Host:
         run.ended += 1
         if run.ended == run.request.size:
             del self._runs[run.request.id]
-            run.answer.set_result(
-                pickled_group(run.request, run.version or 0, self._scenario.tokens)
-            )
+            tokens, packs = self._scenario.tokens, self._scenario.packs
+            run.answer.set_result(answer(run.request, run.version or 0, tokens, packs))
         self._fill()

@@ -28,6 +28,8 @@ class Learning:
         for group in groups:
             self.trained[group.id] += 1
             for episode in group.scored:
+                # The real trainer's client sends them as JSON.
+                episode.segments[0].model_dump_json()
                 self.staleness[self._version - max(episode.segments[0].versions)] += 1
         await asyncio.sleep(self._world.scenario.train_seconds)
         self._version += 1

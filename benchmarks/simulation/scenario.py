@@ -37,6 +37,8 @@ class Scenario(BaseModel):
     replacement_seconds: float = 120.0
     report_seconds: float = 5.0
     """How often a host says which episodes have ended. With 0, it never does."""
+    packs: bool = True
+    """Whether hosts encode their groups, or leave that to the controller."""
 
     train_seconds: float = 30.0
     swap_seconds: float = 10.0

@@ -3,8 +3,8 @@
 from typing import Protocol
 
 from envfarm.controller.group import GroupRequest
-from envfarm.episode import Group
 from envfarm.errors import FarmError
+from envfarm.runs.packing import AnyGroup
 
 
 class HostLost(FarmError):
@@ -27,7 +27,7 @@ class HostLink(Protocol):
     def name(self) -> str:
         """A host that comes back has a new one."""
 
-    async def run_group(self, request: GroupRequest, pool: PoolLink | None) -> Group:
+    async def run_group(self, request: GroupRequest, pool: PoolLink | None) -> AnyGroup:
         """Raises `HostLost`, `PoolLost`, or what `GroupRunner` does. Cancelling it ends the group.
 
         `pool` is None for a policy that each host runs for itself.

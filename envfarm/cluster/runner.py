@@ -15,6 +15,7 @@ from envfarm.controller.group import GroupRequest
 from envfarm.episode import Episode, Group, Status
 from envfarm.errors import FarmError
 from envfarm.farm.provision import needs_own_snapshot
+from envfarm.runs.packing import AnyGroup
 from envfarm.task import Task
 
 _log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ class _Attempt:
     request: GroupRequest
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     """The call has ended, or nobody waits for it any more."""
-    call: asyncio.Task[Group] | None = None
+    call: asyncio.Task[AnyGroup] | None = None
     host: str = ""
     pool: "_Pool | None" = None
     failure: Exception | None = None
@@ -70,7 +71,7 @@ class ClusterRunner:
         self._hosts: dict[str, HostLink] = {}
         self._pools: dict[str, _Pool] = {}
         self._attempts: dict[Job, _Attempt] = {}
-        self._calls: set[asyncio.Task[Group]] = set()
+        self._calls: set[asyncio.Task[AnyGroup]] = set()
         self._numbers = count()
         self._totals: Counter[str] = Counter()
         self._lack: Lack | None = None
@@ -148,11 +149,11 @@ class ClusterRunner:
         for job, attempt in self._attempts.items():
             self._end(job, attempt, error)
 
-    async def run_group(self, request: GroupRequest) -> Group:
+    async def run_group(self, request: GroupRequest) -> AnyGroup:
         size, snapshot = _size_of(request), _snapshot_of(request.task)
         job = Job(next(self._numbers), request.due, request.version, size, snapshot)
         losses: Counter[_Loss] = Counter()
-        while not isinstance(result := await self._try(job, request), Group):
+        while isinstance(result := await self._try(job, request), tuple):
             kind, name = result
             losses[kind] += 1
             if losses[kind] == MOST_LOSSES[kind]:
@@ -167,7 +168,7 @@ class ClusterRunner:
         self._totals["finished"] += 1
         return result
 
-    async def _try(self, job: Job, request: GroupRequest) -> Group | tuple[_Loss, str]:
+    async def _try(self, job: Job, request: GroupRequest) -> AnyGroup | tuple[_Loss, str]:
         if self._failure:
             raise self._failure
         attempt = self._attempts[job] = _Attempt(request)
@@ -188,7 +189,7 @@ class ClusterRunner:
             del self._attempts[job]
             asyncio.get_running_loop().call_soon(self._assign)
 
-    def _outcome(self, attempt: _Attempt) -> Group | tuple[_Loss, str]:
+    def _outcome(self, attempt: _Attempt) -> AnyGroup | tuple[_Loss, str]:
         if attempt.failure:
             raise attempt.failure
         if not attempt.call or not attempt.call.done() or attempt.call.cancelled():
@@ -227,7 +228,7 @@ class ClusterRunner:
         attempt.call = asyncio.create_task(self._hosts[job.host].run_group(attempt.request, pool))
         self._calls.add(attempt.call)
 
-        def end(call: asyncio.Task[Group]) -> None:
+        def end(call: asyncio.Task[AnyGroup]) -> None:
             self._calls.discard(call)
             # Or asyncio would report the failure of a call that nobody waits for.
             if not call.cancelled():

@@ -15,12 +15,12 @@ from envfarm.config import Train
 from envfarm.controller.concurrency import concurrently
 from envfarm.controller.curriculum import Curriculum, Pick
 from envfarm.controller.decisions import has_spread, last_step_to_sample
-from envfarm.episode import Group
+from envfarm.runs.packing import AnyGroup
 
 
 class Sampled(NamedTuple):
     rewards: list[float]
-    group: Group | None
+    group: AnyGroup | None
     """None for a step that was taken before the run was resumed."""
 
 

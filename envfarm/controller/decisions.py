@@ -30,7 +30,7 @@ def last_step_to_sample(version: int, max_staleness: int, steps: int) -> int:
 
 def staleness(episode: Episode, step: int) -> int:
     """How many updates separate the episode's oldest token from the weights that it trains."""
-    sampled = (v for segment in episode.segments for v in segment.versions if v >= 0)
+    sampled = (v for segment in episode.segments for v in set(segment.versions) if v >= 0)
     return step - 1 - min(sampled, default=step - 1)
 
 

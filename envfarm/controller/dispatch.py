@@ -20,6 +20,7 @@ from envfarm.episode import Episode, Group
 from envfarm.errors import BudgetSpent, ErrorBudgetExceeded
 from envfarm.formats.shelves import Chain
 from envfarm.runs.ledger import episode_id, group_id
+from envfarm.runs.packing import AnyGroup, PackedGroup, rewards_of, unpacked
 from envfarm.runs.reader import read_episode
 from envfarm.runs.rows import Phase
 from envfarm.runs.writer import RunWriter
@@ -30,7 +31,7 @@ _log = logging.getLogger(__name__)
 _GROWTH_SECONDS = 0.5
 
 T = TypeVar("T")
-Finish = Callable[[Group], Awaitable[Group]]
+Finish = Callable[[AnyGroup], Awaitable[AnyGroup]]
 
 
 class _Place(NamedTuple):
@@ -57,7 +58,7 @@ class Dispatcher:
         number: int,
         stage: Stage,
         finish: Finish | None = None,
-    ) -> Group:
+    ) -> AnyGroup:
         """Runs no episode that is recorded. `finish` amends the new ones before they are."""
         name, ledger = group_id(phase, step, number), self.writer.ledger
         episodes = []
@@ -68,7 +69,10 @@ class Dispatcher:
                 read_episode(self.writer.path, id_, with_tokens=True).episode for id_ in ids
             ]
             stage.done += len(episodes)
-        episodes += await self._run_the_rest(_Place(name, phase, step, size), task, stage, finish)
+        new = await self._run_the_rest(_Place(name, phase, step, size), task, stage, finish)
+        if isinstance(new, PackedGroup) and not episodes:
+            return new.recorded()
+        episodes += unpacked(new).episodes
         return Group(id=name, task=task.name, episodes=sorted(episodes, key=lambda e: e.id))
 
     def recorded_rewards(
@@ -88,11 +92,11 @@ class Dispatcher:
 
     async def _run_the_rest(
         self, place: _Place, task: Task, stage: Stage, finish: Finish | None = None
-    ) -> list[Episode]:
+    ) -> AnyGroup:
         record = self.writer.ledger.groups.get(place.group)
         recorded = frozenset(record.members if record else ())
         if len(recorded) >= place.size:
-            return []
+            return Group(id=place.group, task=task.name, episodes=[])
         self.writer.begin_work()
         digest = task_digest(task)
         step = place.step or 0
@@ -109,17 +113,20 @@ class Dispatcher:
         if finish:
             group = await finish(group)
         await self._record(place, task, digest, group, stage)
-        return group.episodes
+        return group
 
     async def _record(
-        self, place: _Place, task: Task, digest: str | None, group: Group, stage: Stage
+        self, place: _Place, task: Task, digest: str | None, group: AnyGroup, stage: Stage
     ) -> None:
         if place.phase is Phase.TRAIN:
             await self.writer.add_training_group(task, group, place.step, digest)
         else:
             self.writer.add_group(task, group, place.phase, place.step, digest)
-        stage.done += len(group.episodes)
-        charge(self.budget, group.episodes)
+        stage.done += len(rewards := rewards_of(group))
+        if None in rewards:
+            charge(self.budget, unpacked(group).episodes)
+        else:
+            self.budget.episodes += len(rewards)
 
     async def evaluate(
         self, shelves: Sequence[CheckedShelf], size: int, phase: Phase, step: int | None, title: str
@@ -145,7 +152,7 @@ class Dispatcher:
                     except BudgetSpent as spent:
                         # Raising it would cancel the episodes that other workers are grading.
                         return spent
-                    rewards += [each.reward for each in new if each.reward is not None]
+                    rewards += [reward for reward in rewards_of(new) if reward is not None]
                 total += sum(rewards)
                 scored += len(rewards)
                 stage.detail = f"mean reward {total / scored:.3f}" if scored else ""

@@ -25,6 +25,7 @@ from envfarm.policy.models import Models
 from envfarm.policy.protocol import Policy
 from envfarm.policy.service import ServicePolicy
 from envfarm.runs import ledger
+from envfarm.runs.packing import AnyGroup
 from envfarm.task import Task
 
 
@@ -60,7 +61,7 @@ class Runner(Protocol):
     def capacity(self) -> int:
         """How many episodes it can have in flight at this moment."""
 
-    async def run_group(self, request: GroupRequest) -> Group: ...
+    async def run_group(self, request: GroupRequest) -> AnyGroup: ...
 
 
 class GroupRunner:

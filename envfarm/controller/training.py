@@ -21,7 +21,9 @@ from envfarm.controller.progress import Stage
 from envfarm.episode import Group
 from envfarm.errors import ErrorBudgetExceeded
 from envfarm.formats.shelves import Shelf
+from envfarm.runs.packing import AnyGroup, PackedGroup, pack, rewards_of, unpack_all, unpacked
 from envfarm.runs.rows import Phase
+from envfarm.task import Task
 
 _log = logging.getLogger(__name__)
 
@@ -88,13 +90,16 @@ class _Loop:
             stage.done += size
             return Sampled(dispatcher.recorded_rewards(task, Phase.TRAIN, step, number), None)
         group = await dispatcher.run_group(
-            task, size, Phase.TRAIN, step, number, stage, self._penalise
+            task, size, Phase.TRAIN, step, number, stage, partial(self._penalise, task)
         )
-        return Sampled([episode.reward or 0 for episode in group.scored], group)
+        return Sampled([reward for reward in rewards_of(group) if reward is not None], group)
 
-    async def _penalise(self, group: Group) -> Group:
+    async def _penalise(self, task: Task, group: AnyGroup) -> AnyGroup:
+        if not self.settings.kl_penalty:
+            return group
         with self.activity.busy("trainer"):
-            return await self.learner.with_kl_penalty(group)
+            amended = await self.learner.with_kl_penalty(unpacked(group))
+        return pack(task, amended) if isinstance(group, PackedGroup) else amended
 
     async def _evaluate(self, step: int) -> None:
         heldout, steps = self.config.heldout, self.settings.steps
@@ -106,7 +111,7 @@ class _Loop:
     async def _take_step(self, step: int, buffer: Buffer, evaluation: asyncio.Task[None]) -> Row:
         now = asyncio.get_running_loop().time
         started = now()
-        groups = [each.group for each in await buffer.take() if each.group]
+        groups = await unpack_all([each.group for each in await buffer.take() if each.group])
         self._stop_in_an_outage(groups)
         # A held-out score is that of one version, so the weights stay until it is known.
         await evaluation

@@ -34,7 +34,7 @@ def append_rows(path: Path, rows: Iterable[object]) -> None:
         file.write("".join(map(to_json, rows)).encode())
 
 
-def flush(paths: Iterable[Path]) -> None:
+def flush(paths: Iterable[Path | str]) -> None:
     """Returns once these files and folders would outlast a power cut."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)

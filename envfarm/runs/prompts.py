@@ -23,21 +23,26 @@ class SharedFile(BaseModel):
     value: str | list[dict[str, Any]]
 
 
-def share(run: Path, context: dict[str, Any]) -> dict[str, Any]:
-    """A dumped `Context` as a transcript holds it."""
-    return context | {key: _stored(run, context[key]) for key in SHARED}
+def share(context: dict[str, Any], prompts: dict[str, str]) -> dict[str, Any]:
+    """A dumped `Context` as a transcript holds it. `prompts` gains the files that it refers to."""
+    return context | {key: _stored(context[key], prompts) for key in SHARED}
 
 
-def _stored(run: Path, value: object) -> object:
+def _stored(value: object, prompts: dict[str, str]) -> object:
     text = to_json({"format": rows.FORMAT, "value": value})
     if len(text) <= _INLINE_CHARS:
         return value
     name = f"{rows.PROMPTS}/{hashlib.sha256(text.encode()).hexdigest()[:32]}.json"
-    if not (path := run / name).exists():
-        path.parent.mkdir(exist_ok=True)
-        draft_of(path).write_text(text)
-        # It is never written again, so a power cut must not leave it empty.
-        flush([draft_of(path)])
-        draft_of(path).replace(path)
-        flush([path.parent])
+    prompts[name] = text
     return {"file": name}
+
+
+def write_prompts(run: Path, prompts: dict[str, str]) -> None:
+    for name, text in prompts.items():
+        if not (path := run / name).exists():
+            path.parent.mkdir(exist_ok=True)
+            draft_of(path).write_text(text)
+            # It is never written again, so a power cut must not leave it empty.
+            flush([draft_of(path)])
+            draft_of(path).replace(path)
+            flush([path.parent])

@@ -15,7 +15,7 @@ from envfarm.inputs import validate
 from envfarm.runs import rows
 from envfarm.runs.changes import Change, config_changes
 from envfarm.runs.disk import append_rows, draft_of, flush, to_json, write_json, writing
-from envfarm.runs.episode_files import files_of, row_of
+from envfarm.runs.episode_files import files_of, remove_files, row_of
 from envfarm.runs.ledger import episode_id, split_id
 from envfarm.runs.lock import RunLock
 from envfarm.runs.reader import Facts, read_episode, read_json
@@ -149,7 +149,7 @@ class ResumedWriter(RunWriter):
             self.note(retry_errors=False)
             # The killed run may have been pruning, and `[keep]` may have changed.
             self.checkpoints.prune()
-            self._pruner.advance(self._version)
+            remove_files(self.path, self._pruner.advance(self._version))
         if self._config.keep.transcripts != "all":
             for group, record in self.ledger.groups.items():
                 self._offer(group, record.phase, record.step, record.rewards)

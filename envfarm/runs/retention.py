@@ -24,11 +24,11 @@ class Pruner:
         else:
             self._waiting[step] += ids
 
-    def advance(self, checkpoint: int) -> None:
-        """A resume needs no tokens of the steps up to the newest checkpoint."""
+    def advance(self, checkpoint: int) -> list[str]:
+        """The episodes to remove now, as a resume needs no tokens up to the newest checkpoint."""
         self._checkpoint = checkpoint
-        for step in list(filter(self._is_past, self._waiting)):
-            remove_files(self._run, self._waiting.pop(step))
+        past = list(filter(self._is_past, self._waiting))
+        return [id_ for step in past for id_ in self._waiting.pop(step)]
 
     def _is_past(self, step: int) -> bool:
         return step <= self._checkpoint - self._keep.last_steps

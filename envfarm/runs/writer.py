@@ -16,15 +16,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from envfarm.config import RunConfig
-from envfarm.episode import Group
 from envfarm.errors import InputError
 from envfarm.inputs import unreadable
 from envfarm.runs import rows
 from envfarm.runs.checkpoints import Checkpoints, Save
 from envfarm.runs.disk import append_rows, flush, write_json, writing
-from envfarm.runs.episode_files import files_of, row_of, write_files
+from envfarm.runs.episode_files import Encoded, remove_files, write_files
 from envfarm.runs.ledger import Ledger, episode_id
 from envfarm.runs.lock import RunLock
+from envfarm.runs.packing import AnyGroup, encoded
 from envfarm.runs.reader import Facts
 from envfarm.runs.retention import Pruner
 from envfarm.runs.rows import Phase
@@ -125,36 +125,46 @@ class RunWriter:
         """Called before each new group is run. A resumed run changes little until then."""
 
     def add_group(
-        self, task: Task, group: Group, phase: Phase, step: int | None, digest: str | None = None
+        self, task: Task, group: AnyGroup, phase: Phase, step: int | None, digest: str | None = None
     ) -> None:
+        content = encoded(task, group)
         with writing(self.path):
-            write_files(self.path, task, group.episodes)
-        self._add_rows(group, phase, step, digest)
+            write_files(self.path, task, content)
+        self._add_rows(content, group.id, phase, step, digest)
 
     async def add_training_group(
-        self, task: Task, group: Group, step: int | None, digest: str | None
+        self, task: Task, group: AnyGroup, step: int | None, digest: str | None
     ) -> None:
         """A resume needs its tokens, so they are on disk before a row says that they are."""
-        files = [path for each in group.episodes for path in files_of(self.path, each.id)[:2]]
+        content = encoded(task, group)
         with writing(self.path):
-            write_files(self.path, task, group.episodes)
+            files = write_files(self.path, task, content)
             try:
                 await asyncio.to_thread(flush, files)
             finally:
-                self._add_rows(group, Phase.TRAIN, step, digest)
+                self._add_rows(content, group.id, Phase.TRAIN, step, digest)
 
-    def _add_rows(self, group: Group, phase: Phase, step: int | None, digest: str | None) -> None:
-        new = [row_of(episode, group.id, phase, step, digest) for episode in group.episodes]
-        if self._gauges:
-            # What these episodes cost is on record before they are.
-            self.note()
+    def _add_rows(
+        self, content: Encoded, group: str, phase: Phase, step: int | None, digest: str | None
+    ) -> None:
+        new = [
+            rows.EpisodeRow(**each.row, group=group, phase=phase, step=step, task_digest=digest)
+            for each in content.episodes
+        ]
+        self._note_new_costs()
         append_rows(self.path / rows.EPISODES, (row.model_dump() for row in new))
         for listener in self.on_episodes:
             listener(new)
-        self.episodes += len(group.episodes)
-        earlier = self.ledger.groups.get(group.id)
-        rewards = [*(earlier.rewards if earlier else ()), *(e.reward for e in group.episodes)]
-        self._offer(group.id, phase, step, rewards)
+        self.episodes += len(new)
+        earlier = self.ledger.groups.get(group)
+        rewards = [*(earlier.rewards if earlier else ()), *(row.reward for row in new)]
+        self._offer(group, phase, step, rewards)
+
+    def _note_new_costs(self) -> None:
+        """What episodes cost is on record before they are. Time is noted every few seconds."""
+        facts = (fact for gauge in self._gauges for fact in gauge().items())
+        if any(key != "seconds" and self._run.get(key) != value for key, value in facts):
+            self.note()
 
     def _offer(
         self, group: str, phase: Phase, step: int | None, rewards: Sequence[float | None]
@@ -181,7 +191,9 @@ class RunWriter:
         self.begin_work()
         await self.checkpoints.add(step, save)
         with writing(self.path):
-            self._pruner.advance(self.checkpoints.newest())
+            # They may be the files of many steps.
+            past = self._pruner.advance(self.checkpoints.newest())
+            await asyncio.to_thread(remove_files, self.path, past)
 
     def make_weight_store(self) -> str:
         self._store = weight_store(self.path, self._run["id"], self._config)
