@@ -1,5 +1,6 @@
 """What Prometheus sees of a run. This is imported only for a run that asks for it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
@@ -56,7 +57,8 @@ class _Present(Collector):
         yield CounterMetricFamily("envfarm_group_reruns", "After a loss.", now.run_again)
         versions: dict[str, list[int]] = defaultdict(list, {name: [] for name in self._pools})
         for copy, version in now.pools.items():
-            versions[copy.partition("/")[0]].append(version)
+            # A copy is named NAME~NUMBER#START.
+            versions[re.split("[~#]", copy)[0]].append(version)
         copies = {name: len(found) for name, found in versions.items()}
         yield _by("pool", copies, GaugeMetricFamily, "pool_copies", "Copies that are up.")
         oldest = {name: min(found) for name, found in versions.items() if found}
