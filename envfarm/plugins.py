@@ -4,7 +4,7 @@ import hashlib
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
@@ -18,6 +18,9 @@ from envfarm.errors import InputError
 from envfarm.inputs import suggest
 
 _FILE_MODULE = "_envfarm_plugin_"
+
+elsewhere: dict[str, Callable[[], Any]] = {}
+"""On a node of a cluster, how to load each reference whose code has come from the controller."""
 
 
 @cache
@@ -61,11 +64,15 @@ def is_file_reference(name: str) -> bool:
 
 
 def is_importable(source: str) -> bool:
+    if any(reference.startswith(f"{source}:") for reference in elsewhere):
+        return True
     package = source.partition(".")[0]
     return source.endswith(".py") or (package.isidentifier() and find_spec(package) is not None)
 
 
 def load_reference(reference: str) -> Any:
+    if reference in elsewhere:
+        return elsewhere[reference]()
     source, _, attribute = reference.rpartition(":")
     try:
         module = _import_file(Path(source)) if source.endswith(".py") else import_module(source)

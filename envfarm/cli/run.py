@@ -17,6 +17,7 @@ from envfarm.errors import InputError
 
 if TYPE_CHECKING:
     from envfarm.config import RunConfig
+    from envfarm.controller.site import SiteKind
     from envfarm.formats.config_file import Override
 
 _POLICY_HELP = "oracle, noop, script:FILE, openai:MODEL, hf:NAME_OR_DIR, vllm:URL or sglang:URL."
@@ -97,6 +98,18 @@ def _stored_config(overrides: list["Override"]) -> list["Override"]:
     return []
 
 
+def _site_for(config: "RunConfig") -> "SiteKind":
+    from envfarm.cluster import require_ray
+    from envfarm.controller.site import OneHost
+
+    if not config.cluster:
+        return OneHost
+    require_ray()
+    from envfarm.cluster.site import ClusterSite
+
+    return ClusterSite
+
+
 def carry_out(
     config: "RunConfig",
     resume: bool,
@@ -130,9 +143,10 @@ def carry_out(
                 if writer.outcome:
                     return drive(send_finished_run(config.tracking, path))
             with progress.stage("reading the tasks"):
+                site = _site_for(config)
                 plan, intake = begin_plan(config)
             writer = writer or RunWriter(path, config)
-            return drive(execute(plan, intake, writer, progress))
+            return drive(execute(plan, intake, writer, progress, site))
     finally:
         if writer:
             writer.let_go()

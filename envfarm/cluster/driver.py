@@ -29,7 +29,8 @@ _DRIVER_ENVIRONMENT = {
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
     # One try in place of twenty, for a port on which something else listens.
     "RAY_gcs_server_port_wait_time_s": "1",
-    "RAY_BACKEND_LOG_LEVEL": "fatal",
+    # Ray sets it for good.
+    "PYTHONBREAKPOINT": "",
 }
 # Ray would use uvloop wherever it is installed, and the farm is made for asyncio's own loop.
 _ACTOR_ENVIRONMENT = {"RAY_USE_UVLOOP": "0"}

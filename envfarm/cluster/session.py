@@ -1,7 +1,7 @@
 """A controller's connection to Ray: its nodes, and the actors that it starts on them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -16,6 +16,7 @@ from envfarm.cluster.calls import ActorLost as ActorLost
 from envfarm.cluster.calls import call as call
 from envfarm.cluster.driver import driving
 from envfarm.cluster.lease import RELEASE_SECONDS, RENEWALS, Leased, keep_lease
+from envfarm.cluster.plugin_code import PluginCode
 from envfarm.config.cluster import ClusterConfig
 from envfarm.errors import InputError
 
@@ -44,6 +45,11 @@ class Session:
         self.home: str = ray.get_runtime_context().get_node_id()
         """The id of the controller's node."""
         self._leases: dict[Any, asyncio.Task[str]] = {}
+        self._code: Any = ()
+
+    def give_every_actor(self, code: Sequence[PluginCode]) -> None:
+        """Those that start from now on can load these plugins."""
+        self._code = ray.put(code) if code else ()
 
     async def nodes(self) -> list[Node]:
         """Those that are alive."""
@@ -93,7 +99,7 @@ class Session:
             **(_on(node) if node else {}),
             **options,
         }
-        actor = _actor_class(cls).options(**options).remote(*args)
+        actor = _actor_class(cls).options(**options).remote(self._code, *args)
         if issubclass(cls, Leased):
             self._leases[actor] = asyncio.create_task(self._keep(actor))
         return actor
@@ -140,9 +146,15 @@ async def connect(config: ClusterConfig) -> AsyncIterator[Session]:
 
 @cache
 def _actor_class(cls: type) -> Any:
+    def start(self: Any, code: Sequence[PluginCode], *args: object) -> None:
+        for each in code:
+            each.install()
+        cls.__init__(self, *args)  # type: ignore[misc]
+
+    with_code = type(cls.__name__, (cls,), {"__init__": start})
     if issubclass(cls, Leased):
-        return ray.remote(concurrency_groups={RENEWALS: 8})(cls)  # type: ignore[call-overload]
-    return ray.remote(cls)
+        return ray.remote(concurrency_groups={RENEWALS: 8})(with_code)  # type: ignore[call-overload]
+    return ray.remote(with_code)
 
 
 def _on(node: str) -> dict[str, Any]:

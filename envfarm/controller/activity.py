@@ -22,6 +22,7 @@ class Activity:
         self._clock = clock
         self._jobs: Counter[StageName] = Counter()
         self._totals = Totals(dict.fromkeys(STAGES, 0.0), dict.fromkeys(STAGES, 0.0))
+        self._rates_elsewhere: Totals | None = None
         self._busy_before_lap = dict(self._totals.busy)
         self._lap_began = self._counted_until = clock()
 
@@ -33,6 +34,11 @@ class Activity:
             yield
         finally:
             self._move(stage, instead_of, -1)
+
+    def elsewhere(self, rates: Totals) -> None:
+        """What other hosts add to the totals in each second, from now on."""
+        self._count()
+        self._rates_elsewhere = rates
 
     def lap(self) -> tuple[float, dict[StageName, float]]:
         """The seconds since the last lap, and the share of them in which each stage had a job."""
@@ -56,4 +62,9 @@ class Activity:
         for stage, jobs in (+self._jobs).items():
             self._totals.busy[stage] += now - self._counted_until
             self._totals.jobs[stage] += jobs * (now - self._counted_until)
+        if rates := self._rates_elsewhere:
+            for stage in STAGES:
+                share = 0.0 if self._jobs[stage] > 0 else rates.busy[stage]
+                self._totals.busy[stage] += share * (now - self._counted_until)
+                self._totals.jobs[stage] += rates.jobs[stage] * (now - self._counted_until)
         self._counted_until = now

@@ -1,6 +1,7 @@
 """`run_group`, the unit of work: rollouts of one task, graded, with faults retried."""
 
 import asyncio
+from collections import Counter
 from functools import partial
 from typing import Protocol
 
@@ -74,6 +75,8 @@ class GroupRunner:
         activity: Activity | None = None,
     ) -> None:
         self.capacity = config.concurrency
+        self.ended: Counter[str] = Counter()
+        """How many episodes of each running group have made room. A failure does not count."""
         self._farm = farm
         self._policy = policy
         self._config = config
@@ -84,15 +87,19 @@ class GroupRunner:
         self._scores = ScoreCache()
         self._spent: str | None = None
 
-    async def run_group(self, request: GroupRequest) -> Group:
-        task = request.task
+    async def run_group(self, request: GroupRequest, policy: Policy | None = None) -> Group:
+        """`policy` takes the place of the runner's own."""
+        task, policy = request.task, policy or self._policy
         panel = Panel(task, self._config.errors.retries, self._scores)
         ids = request.episode_ids
-        # Each start is held against eviction, so graders see the run of set-up that the policy did.
-        held = await concurrently(self._run_episode(request, panel, id_) for id_ in ids)
-        cards = [card for card, _ in filter(None, held)]
-        with self._activity.busy("graders"):
-            await panel.grade_together(cards)
+        try:
+            # Each start is held against eviction, so graders see the set-up that the policy did.
+            held = await concurrently(self._run_episode(request, policy, panel, id_) for id_ in ids)
+            cards = [card for card, _ in filter(None, held)]
+            with self._activity.busy("graders"):
+                await panel.grade_together(cards)
+        finally:
+            del self.ended[request.id]
         episodes = [self._penalised(card.graded_episode()) for card in cards]
         group = Group(id=request.id, task=task.name, episodes=episodes)
         if len(episodes) < len(ids):
@@ -100,7 +107,7 @@ class GroupRunner:
         return group
 
     async def _run_episode(
-        self, request: GroupRequest, panel: Panel, episode_id: str
+        self, request: GroupRequest, policy: Policy, panel: Panel, episode_id: str
     ) -> tuple[Scorecard, Snapshot | None] | None:
         """None if the budget cut it short, or was spent before it began."""
         task = request.task
@@ -108,7 +115,7 @@ class GroupRunner:
             if self._spent is not None:
                 return None
             try:
-                episode, start, carried = await self._roll_out(task, episode_id)
+                episode, start, carried = await self._roll_out(task, policy, episode_id)
             except BudgetSpent as spent:
                 self._spent = str(spent)
                 return None
@@ -116,12 +123,13 @@ class GroupRunner:
             card = Scorecard(Attempt(task, episode, self._farm, self._models, carried))
             with self._activity.busy("graders"):
                 await panel.grade_alone(card)
+        self.ended[request.id] += not (card.error or episode.error)
         if not panel.compares_attempts:
             # A carried machine is large, and the rest of its group may take long.
             card.attempt = Attempt(task, episode, self._farm, self._models)
         return card, start
 
-    async def _roll_out(self, task: Task, episode_id: str) -> Rollout:
+    async def _roll_out(self, task: Task, policy: Policy, episode_id: str) -> Rollout:
         config, seed = self._config, episode_seed(self._config.seed, episode_id)
         asking = partial(self._activity.busy, "sampler", instead_of="farm")
         for retry in range(config.errors.retries + 1):
@@ -129,7 +137,7 @@ class GroupRunner:
             with self._activity.busy("farm"):
                 rollout = await roll_out(
                     self._farm,
-                    self._policy,
+                    policy,
                     config.limits,
                     task,
                     episode_id,
@@ -139,8 +147,8 @@ class GroupRunner:
                 )
             if rollout.episode.status is not Status.ERROR:
                 break
-            if isinstance(self._policy, ServicePolicy):
-                self._policy.check_access()
+            if isinstance(policy, ServicePolicy):
+                policy.check_access()
         return rollout._replace(episode=rollout.episode.model_copy(update={"retries": retry}))
 
     def _penalised(self, episode: Episode) -> Episode:

@@ -26,13 +26,14 @@ from support import wait_for
 MARK = "ENVFARM_TEST_NODE"
 # `ray`, but it neither probes cloud metadata addresses nor looks up its route to the internet.
 _RAY = f"""
-import os
+import os, sys
 from ray._private import ray_constants, services
 from ray.scripts.scripts import main
-from envfarm.cluster.private_ray import leave_out_the_dashboard
-leave_out_the_dashboard()
+if "--head" in sys.argv:
+    from envfarm.cluster.private_ray import leave_out_the_dashboard
+    leave_out_the_dashboard()
 ray_constants.ENABLE_RAY_CLUSTER = True
-services.node_ip_address_from_perspective = lambda *_: os.environ["{MARK}"]
+services.node_ip_address_from_perspective = lambda *_: os.environ.get("{MARK}", "127.0.0.2")
 main()
 """
 RAY = [sys.executable, "-c", _RAY]

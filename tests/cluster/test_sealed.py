@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from cluster import seaweed
 from overlay_stack import QUIET
 from support import ROOT
 
@@ -30,6 +31,8 @@ SEALED = ["bwrap", "--dev-bind", "/", "/", "--proc", "/proc", "--unshare-net", "
     [pytest.param(f, id=f.stem, marks=() if f.stem in IN_CI else pytest.mark.slow) for f in FILES],
 )
 def test_on_real_ray_nodes(file):
+    if file.stem == "test_depot":
+        seaweed.install()
     arguments = shlex.split(os.environ.get("ENVFARM_SEALED_ARGS", ""))
     tests = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", file, *arguments]
     command = [*SEALED, "--die-with-parent", *tests]
