@@ -46,6 +46,13 @@ class Visitor:
             group = await run_group(farm, task, OraclePolicy(), errors={"retries": 0})
         return group.episodes[0]
 
+    async def parts(self, shipment):
+        """Where its farm finds the disk and the kernel."""
+        task = await self.address.receive(shipment)
+        async with await self.address.open_farm(FarmConfig()) as farm:
+            spec = (await farm.snapshot(task)).saved.spec
+        return spec.image.disk, spec.runtime.kernel.parent
+
     async def check(self):
         await self.address.check()
 

@@ -66,6 +66,11 @@ class DepotAddress:
         return (home() / self.marker).exists()
 
     @property
+    def card(self) -> str:
+        """In a lasting store. It is the run's own, so an earlier run's store cannot pass for it."""
+        return f"runs/{self.id}/card"
+
+    @property
     def is_at_home(self) -> bool:
         """Whether the controller's paths mean the same here."""
         return self.keeper is None or this_node() == self.node
@@ -73,7 +78,8 @@ class DepotAddress:
     async def check(self) -> None:
         """Raises unless this node reads the store that the controller wrote to."""
         await self._receiver()
-        if self.is_lasting and await Store(self.url, (0.5, 1, 2), seconds=15).get(CARD) is None:
+        store = Store(self.url, (0.5, 1, 2), seconds=15)
+        if self.is_lasting and await store.get(self.card) is None:
             raise StoreFault(
                 f"the store {self.url} is not the one that the controller sees;"
                 " a folder must be mounted at the same path on every node"
@@ -134,8 +140,6 @@ class DepotAddress:
             _receivers.setdefault(self.id, Receiver(route))
         return _receivers[self.id]
 
-
-CARD = "README"
 
 # Each call of an actor's method brings a new copy of the address.
 _receivers: dict[str, Receiver] = {}

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import fsspec.config
 
@@ -25,8 +25,6 @@ _GROUPS: dict[str, tuple[tuple[str, ...], ...]] = {
     **dict.fromkeys(("s3", "s3a"), _S3),
     **dict.fromkeys(("az", "abfs", "abfss"), _AZURE),
 }
-_SECRET_WORDS = ("key", "secret", "token", "pass", "connection_string")
-_SHORTEST_SECRET = 4
 
 Credentials = list[dict[str, str | None]]
 
@@ -50,21 +48,3 @@ def adopt(credentials: Credentials) -> None:
             given = {name: value for name, value in group.items() if value}
             os.environ.update(given)
             fsspec.config.set_conf_env(fsspec.config.conf, given)
-
-
-def hide(text: str) -> str:
-    """A server's refusal may quote the key that it was sent."""
-    names = (name for group in (*_S3, *_AZURE) for name in group)
-    settings = {name: os.environ.get(name) for name in names} | fsspec.config.conf
-    for secret in sorted(_secrets(settings), key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, "***")
-    return text
-
-
-def _secrets(settings: Mapping[str, object]) -> Iterable[str]:
-    for name, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _secrets(value)
-        elif isinstance(value, str) and any(word in name.lower() for word in _SECRET_WORDS):
-            yield value

@@ -16,7 +16,7 @@ from envfarm import cache, plugins
 from envfarm.cache import eviction
 from envfarm.cache.manifest import place_of
 from envfarm.cluster.depot import bundle, credentials
-from envfarm.cluster.depot.address import CARD, DepotAddress, Parcel, Shipment, served_folder
+from envfarm.cluster.depot.address import DepotAddress, Parcel, Shipment, served_folder
 from envfarm.cluster.depot.images import Held, ImageRecord, Images, Original
 from envfarm.cluster.depot.keeper import Keeper
 from envfarm.cluster.depot.keeper_link import start_keeper
@@ -35,7 +35,7 @@ from envfarm.task import Task
 
 _log = logging.getLogger(__name__)
 
-_CARD = b"envfarm keeps images and snapshots here. Any of it may be deleted between runs.\n"
+_CARD = b"A run of envfarm uses this folder, and removes it when it ends.\n"
 _QUICK_WAITS = (0.5,)
 _QUICK_SECONDS = 15
 
@@ -76,6 +76,8 @@ class Depot:
             )
             depot = cls(config, address, Store(url or folder))
             stack.push_async_callback(depot._close)
+            if url:
+                await depot._store.put(address.card, _CARD)
             yield depot
 
     async def send_runtime(self) -> None:
@@ -180,8 +182,6 @@ async def check_store(given: str) -> str:
         await store.remove(probe)
         # Without the right to list, S3 refuses a missing object as it would a forbidden one.
         await store.get(f"{probe}/probe")
-        if await store.get(CARD) is None:
-            await store.put(CARD, _CARD)
     except StoreFault as error:
         raise InputError(f"cluster.store: {error}") from None
     return url

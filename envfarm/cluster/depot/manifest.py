@@ -9,7 +9,7 @@ from typing import Annotated, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from envfarm.cache.manifest import NAME as ENTRY_FILE
-from envfarm.errors import FarmError
+from envfarm.errors import InputError
 from envfarm.files import RelativePath
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
@@ -64,7 +64,7 @@ def members_of(folder: Path) -> list[Member]:
         status, name = path.stat(), str(path.relative_to(folder))
         members.append(Member(path=name, size=status.st_size, mode=status.st_mode & 0o777))
         if len(members) > MOST_FILES:
-            raise FarmError(f"{folder} has over {MOST_FILES:,} files, which is too many to send")
+            raise InputError(f"{folder} has over {MOST_FILES:,} files, which is too many to send")
     return members
 
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from envfarm.cluster.depot import credentials
 from envfarm.errors import FarmError
+from envfarm.store_keys import hide_keys
 
 T = TypeVar("T")
 
@@ -120,5 +120,5 @@ async def _abandonable(work: Callable[[], T]) -> T:
 def _cause(error: Exception) -> str:
     if isinstance(error, TimeoutError):
         return "it did not answer in time"
-    line = credentials.hide(str(error)).strip().partition("\n")[0]
+    line = hide_keys(str(error)).strip().partition("\n")[0]
     return f"{type(error).__name__}: {line[:300]}"

@@ -171,6 +171,13 @@ async def test_cut_connections_and_garbled_replies_are_tried_again(folder, tmp_p
             await store.get("x/manifest")
 
 
+async def test_a_folder_of_too_many_files_is_bad_input(store, folder, monkeypatch):
+    monkeypatch.setattr("envfarm.cluster.depot.manifest.MOST_FILES", 1)
+    (folder / "one more").touch()
+    with pytest.raises(InputError, match="folder has over 1 files"):
+        await bundle.upload(store, "x", folder)
+
+
 async def test_a_bundle_of_the_first_layout_still_opens(tmp_path):
     copy = await fetched(Store(str(ROOT / "tests/stored/store-1")), "folders/sample", tmp_path)
     assert files_in(copy) == {"config.json": b"{}\n", "in/sparse": bytes(20 << 20) + b"end"}
@@ -189,7 +196,7 @@ async def test_a_bad_store_is_bad_input(tmp_path, monkeypatch, url, cause):
 async def test_a_relative_store_means_the_same_on_every_node(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert await check_store("my store/") == str(tmp_path / "my store")
-    assert list(files_in(tmp_path)) == ["my store/v1/README"]
+    assert (tmp_path / "my store/v1").is_dir() and not files_in(tmp_path)
 
 
 async def test_a_refusal_does_not_show_a_key(monkeypatch):

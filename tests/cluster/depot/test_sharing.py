@@ -222,6 +222,17 @@ async def test_an_image_that_is_nowhere_intact_is_a_fault_and_leaves_nothing(sit
     assert (await site.image("far", again.record)).digest == again.image.digest
 
 
+async def test_an_image_that_leaves_the_store_during_a_run_is_built_again(site, monkeypatch):
+    await site.on("controller", Images((site.store, site.keeper)).hold("python"))
+    shutil.rmtree(site.root / "controller")
+    images = Images((site.store, site.keeper))
+    assert (await site.on("controller", images.hold("python"))).image is None
+    await site.store.remove("images")
+    monkeypatch.setattr("envfarm.cluster.depot.images._TRUSTED_SECONDS", 0)
+    again = await site.on("controller", images.hold("python"))
+    assert (await site.image("far", again.record)).digest == again.image.digest
+
+
 async def test_a_failed_build_fails_on_the_host_until_one_succeeds(site):
     receiver = Receiver(None)
     receiver.learn("python", "mmdebstrap failed")

@@ -3,9 +3,11 @@
 import asyncio
 import os
 import pickle
+import re
 import secrets
 import shutil
 import subprocess
+from collections import Counter
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
@@ -15,26 +17,74 @@ import pytest
 from cluster import seaweed
 from cluster.depot_actors import Visitor
 from cluster.nodes import Cluster
+from cluster.watched import WatchedRun
 from envfarm.cluster.depot import Depot
 from envfarm.cluster.depot.depot import check_store
+from envfarm.cluster.depot.manifest import Manifest, decode
 from envfarm.cluster.session import call, connect
 from envfarm.config import RunConfig
 from envfarm.errors import FarmError, InputError
 from envfarm.farm.images import get_image
-from support import add_task, until, write_files
+from envfarm.farm.runtime import get_kernel
+from envfarm.paths import home
+from support import (
+    ADD_TEST,
+    ROOT,
+    add_task,
+    add_task_folder,
+    read_rows,
+    until,
+    wait_for,
+    write_files,
+)
+from trainer.tiny import save_model
 
-pytestmark = pytest.mark.vm
+pytestmark = [pytest.mark.vm, pytest.mark.timeout(1500)]
 
 TOKEN = "head -c 12 /dev/urandom | base64 > /token"
+SITE = """
+setup = ["mkdir /srv/www", "echo hello > /srv/www/index.html", ": {unique}"]
+services = [
+    {{ name = "web", command = "python3 -m http.server -d /srv/www 80", ready = "{connect}" }},
+]
+graders = [
+    {{ type = "cases", command = "bash get.sh", cases = [{{ expect = "hello" }}] }},
+    {{ type = "cluster.watched:Held", folder = "{folder}", timeout = 900 }},
+]
+"""
+CONNECT = "exec 3<>/dev/tcp/127.0.0.1/80"
+TRAINING = """
+tasks = "add"
+policy = "hf:./model"
+group_size = 2
+limits = { turns = 1, summaries = 0 }
+sampling = { turn_tokens = 4, threads = 1 }
+train = { steps = 2, groups_per_step = 1 }
+cluster = { trainer = { far = 1 }, pools = [{ name = "far", resources = { far = 1 } }] }
+"""
+
+
+def bare_node(cluster, resources=None):
+    """It has an empty cache, and none of the store's settings."""
+    path = f"{os.environ['PYTHONPATH']}:{seaweed.CLIENT}"
+    with pytest.MonkeyPatch.context() as patch:
+        for name in seaweed.ENVIRONMENT:
+            patch.delenv(name, raising=False)
+        return cluster.start(resources, warm=False, PYTHONPATH=path)
+
+
+def files_with(text, cluster, *others):
+    """Among Ray's logs and the nodes' caches."""
+    places = [cluster._sockets, *(node.home.parent for node in cluster.nodes), *others]
+    search = ["grep", "-rlF", "--devices=skip", text, *places]
+    return subprocess.run(search, capture_output=True, text=True).stdout.splitlines()
 
 
 @pytest.fixture(scope="module")
 def nodes():
-    """A head and three more. None has the store's keys."""
-    path = f"{os.environ['PYTHONPATH']}:{seaweed.CLIENT}"
+    """A head and three more."""
     with closing(Cluster()) as cluster:
-        started = [cluster.start(warm=False, PYTHONPATH=path) for _ in range(4)]
-        yield started
+        yield [bare_node(cluster) for _ in range(4)]
         print(cluster.logs())
 
 
@@ -45,9 +95,10 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture
-def s3(nodes, server, monkeypatch):
+def s3(server, monkeypatch):
     """The file system, and a new bucket's URL."""
     monkeypatch.syspath_prepend(seaweed.CLIENT)
+    monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}:{seaweed.CLIENT}")
     for name, value in seaweed.ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
     files = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
@@ -76,6 +127,91 @@ async def depot_with(nodes, store, **keys):
         yield depot, [session.spawn(Visitor, depot.address, node=node.id) for node in in_order]
 
 
+def stored(s3, kind):
+    files, url = s3
+    return [path for path in files.find(f"{url}/v1/{kind}") if not path.endswith(".zst")]
+
+
+def start_run(folder, cluster, s3, *flags):
+    settings = [f"cluster.address={cluster.address}", f"cluster.store={s3[1]}", "errors.retries=0"]
+    return WatchedRun(folder, cluster.address).start([*flags, *(f"--set={s}" for s in settings)])
+
+
+def test_a_whole_run_on_two_nodes_through_s3(cluster, s3, tmp_path):
+    ips = [bare_node(cluster).ip for _ in range(2)]
+    tasks, unique = tmp_path / "tasks", secrets.token_hex()
+    site = {
+        "task.toml": SITE.format(unique=unique, connect=CONNECT, folder=tmp_path),
+        "solution/get.sh": f"{CONNECT}\nprintf 'GET /\\r\\n\\r\\n' >&3\ncat <&3\n",
+    }
+    # Each host is held in one of these two, so both need their snapshot.
+    for name in ("a-site", "b-site"):
+        write_files(tasks / name, site | {"instruction.md": f"Fetch {name}."})
+    add_task_folder(tasks / "pytest", 'graders = [{ type = "pytest" }]')
+    write_files(tasks / "pytest", {"tests/test_calc.py": ADD_TEST})
+    check = 'graders = [{ type = "cases", command = "cat /made", cases = [{ expect = "it" }] }]'
+    add_task_folder(tasks / "dockerfile", f'image = "Dockerfile"\n{check}')
+    write_files(tasks / "dockerfile", {"Dockerfile": "FROM envfarm/python\nRUN echo it > /made"})
+    shutil.copytree(ROOT / "examples/harbor/tasks/top-word", tasks / "harbor")
+
+    flags = ["--tasks=tasks", "--policy=oracle", "--group-size=2", "--set=concurrency=2"]
+    run = start_run(tmp_path, cluster, s3, *flags)
+    wait_for(lambda: all(map(run.began_on, ips)) or run.process.poll() is not None, 900)
+    run.let_go(*ips)
+    run.process.wait(1200)
+    run.ends_with(0)
+
+    rewards = Counter((r["task"], r["reward"]) for r in read_rows(run.out / "episodes.jsonl"))
+    assert rewards == {(task.name, 1): 2 for task in tasks.iterdir()}
+    assert all(map(run.began_on, ips))
+    assert len(re.findall("setting up task .-site", run.said)) == 1
+    assert len(stored(s3, "kernels")) == 1 and len(stored(s3, "images")) == 2
+    assert stored(s3, "runs") == []
+    # Each snapshot that a node has is a build that the store has.
+    labels = {decode(Manifest, s3[0].cat_file(path)).label for path in stored(s3, "snapshots")}
+    for node in cluster.nodes:
+        builds = {path.read_text() for path in node.home.glob("snapshots/*/.build")}
+        assert len(builds) >= 2 and builds <= labels
+    assert files_with(s3[1], cluster, tmp_path)
+    assert not files_with(seaweed.SECRET, cluster, tmp_path)
+
+
+def test_training_far_from_the_controller_through_s3(cluster, s3, tmp_path):
+    _, far = bare_node(cluster), bare_node(cluster, {"far": 2})
+    save_model(tmp_path / "model", "qwen3_moe", max_position_embeddings=16384)
+    add_task_folder(tmp_path / "add")
+    (tmp_path / "run.toml").write_text(TRAINING)
+    run = start_run(tmp_path, cluster, s3, "run.toml")
+    weights = f"{s3[1]}/v1/runs/*/weights/*"
+    wait_for(lambda: s3[0].glob(weights) or run.process.poll() is not None, 900)
+    assert run.process.poll() is None, run.said
+    run.process.wait(900)
+    run.ends_with(0)
+
+    steps = read_rows(run.out / "metrics.jsonl")
+    assert [row["step"] for row in steps] == [1, 2]
+    assert max(row["mismatch_kl"] for row in steps) < 1e-5
+    assert (run.out / "checkpoints/step-000002/model.safetensors").exists()
+    assert len(stored(s3, "folders")) == len(list(far.home.glob("models/*/config.json"))) == 1
+    assert stored(s3, "runs") == []
+    assert not files_with(seaweed.SECRET, cluster, tmp_path)
+
+
+async def test_a_local_cluster_copies_nothing(tmp_path):
+    config = RunConfig(tasks="-", policy="oracle", cluster={"address": "local"})
+    model = write_files(tmp_path / "model", {"weights": b"w"})
+    async with connect(config.cluster) as session, Depot.open(session, config) as depot:
+        await depot.send_runtime()
+        shipment = await depot.send_task(add_task())
+        host = session.spawn(Visitor, depot.address)
+        own = (await get_image("python")).disk, (await get_kernel()).path
+        assert await call(host.parts.remote(shipment)) == own
+        assert (await call(host.solve.remote(shipment))).reward == 1
+        assert await call(host.fetch.remote(await depot.send_folder(model))) == (model, b"w")
+        assert depot.share_store(str(tmp_path)) == str(tmp_path)
+        assert not list((home() / depot.address.marker).rglob("*.zst"))
+
+
 async def test_one_host_of_each_type_runs_the_set_up(nodes, s3):
     files, url = s3
     async with depot_with(nodes, url) as (depot, (first, second, late, other)):
@@ -95,9 +231,7 @@ async def test_one_host_of_each_type_runs_the_set_up(nodes, s3):
         assert "PATH" in seen and seaweed.SECRET not in seen
         assert await call(late.variable.remote("AWS_SECRET_ACCESS_KEY")) == seaweed.SECRET
         assert seaweed.SECRET not in repr(depot.address) + repr(shipment)
-    places = [nodes[0].cluster._sockets, *(node.home.parent for node in nodes)]
-    search = ["grep", "-rlF", "--devices=skip", "--exclude=memory", seaweed.SECRET, *places]
-    assert subprocess.run(search, capture_output=True).stdout == b""
+    assert files_with(seaweed.SECRET, nodes[0].cluster) == []
 
 
 async def test_tasks_work_where_the_controllers_paths_do_not(nodes, tmp_path):
@@ -184,7 +318,8 @@ async def test_folders_and_weights_travel_both_ways(nodes, store, tmp_path):
 async def test_a_folder_that_a_node_does_not_share_is_named(nodes, tmp_path):
     async with depot_with(nodes, str(tmp_path / "store")) as (_, (_, far, *_)):
         await call(far.check.remote())
-        shutil.rmtree(tmp_path / "store")
+        # What is left is all that an earlier run on that node would have left.
+        shutil.rmtree(tmp_path / "store/v1/runs")
         with pytest.raises(FarmError, match="must be mounted at the same path on every node"):
             await call(far.check.remote())
 
