@@ -16,12 +16,12 @@ from envfarm.cluster.surroundings import LogLine, LogTap
 from envfarm.config import RunConfig
 from envfarm.controller.activity import Activity, Totals
 from envfarm.controller.group import GroupRequest, GroupRunner
-from envfarm.episode import Group
 from envfarm.errors import FarmError
 from envfarm.farm.farm import Census
 from envfarm.farm.hangs import GraderThreads
 from envfarm.policy.models import Models
 from envfarm.policy.scripted import NoopPolicy
+from envfarm.runs.packing import PackedGroup, pack
 
 
 class Report(NamedTuple):
@@ -71,13 +71,16 @@ class Host(Leased):
     async def install(self, code: PluginCode) -> None:
         code.install()
 
-    async def run_group(self, work: tuple[GroupRequest, Shipment], pool: PoolLink | None) -> Group:
+    async def run_group(
+        self, work: tuple[GroupRequest, Shipment], pool: PoolLink | None
+    ) -> PackedGroup:
         """Both hold the task, and in one argument it is pickled once."""
         request, shipment = work
         with self._working():
             await self._depot.receive(shipment)
             async with self._policy.using(pool) as policy:
-                return await self._runner.run_group(request, policy)
+                group = await self._runner.run_group(request, policy)
+            return await asyncio.to_thread(pack, request.task, group)
 
     async def report(self) -> Report:
         figures = self._census(), self._activity.totals(), dict(self._ended)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from envfarm.cluster.depot import Depot, Shipment
+from envfarm.cluster.depot import Depot
 from envfarm.cluster.host import Host, Report
 from envfarm.cluster.links import HostLost, PoolLink
 from envfarm.cluster.plugin_code import pack, references_of_task
@@ -13,8 +13,9 @@ from envfarm.cluster.pools import HostPolicy
 from envfarm.cluster.session import ActorLost, Node, Session, call
 from envfarm.config import RunConfig
 from envfarm.controller.group import GroupRequest
-from envfarm.episode import Group
 from envfarm.policy.models import Models
+from envfarm.runs.packing import PackedGroup
+from envfarm.task import Task
 
 _PLUGINS_KEPT = 256
 
@@ -24,7 +25,7 @@ class Outfit:
 
     depot: Depot
     models: Models
-    common: Shipment | None
+    common: Task | None
     policy: HostPolicy
 
     def __init__(self, config: RunConfig, session: Session) -> None:
@@ -42,18 +43,18 @@ class RemoteHost:
     async def open(self) -> str:
         """Returns its backend's description."""
         outfit = self._outfit
-        return str(
-            await call(self._actor.open.remote(outfit.config, outfit.depot.address, outfit.common))
-        )
+        # Sent afresh, as an image that the store has lost is built again under another hash.
+        common = await outfit.depot.send_task(outfit.common) if outfit.common else None
+        return str(await call(self._actor.open.remote(outfit.config, outfit.depot.address, common)))
 
-    async def run_group(self, request: GroupRequest, pool: PoolLink | None) -> Group:
+    async def run_group(self, request: GroupRequest, pool: PoolLink | None) -> PackedGroup:
         outfit, actor = self._outfit, self._actor
         try:
             await self._call_once("", lambda: actor.equip.remote(outfit.policy, outfit.models))
             for reference in references_of_task(request.task):
                 await self._install(reference)
             shipment = await outfit.depot.send_task(request.task)
-            group: Group = await call(actor.run_group.remote((request, shipment), pool))
+            group: PackedGroup = await call(actor.run_group.remote((request, shipment), pool))
         except ActorLost as error:
             raise HostLost(str(error)) from None
         return group

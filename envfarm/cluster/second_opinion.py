@@ -10,14 +10,14 @@ from contextlib import suppress
 
 from envfarm.cluster.links import HostLink, HostLost, PoolLink, PoolLost
 from envfarm.controller.group import GroupRequest
-from envfarm.episode import Group
 from envfarm.errors import FarmError, InputError, PolicyError
+from envfarm.runs.packing import AnyGroup, rewards_of, unpacked
 
 # Any one of them may be a fault that comes and goes.
 STRIKES = 3
 _GLANCE_SECONDS = 0.5
 
-_Outcome = Group | FarmError | InputError | PolicyError
+_Outcome = AnyGroup | FarmError | InputError | PolicyError
 
 
 class Peers:
@@ -45,14 +45,14 @@ class CheckedHost:
         self._host, self._peers = host, peers
         self._strikes = 0
 
-    async def run_group(self, request: GroupRequest, pool: PoolLink | None) -> Group:
+    async def run_group(self, request: GroupRequest, pool: PoolLink | None) -> AnyGroup:
         outcome = await self._try(request, pool)
         if (cause := _failure(outcome)) and (second := await self._ask_another(request, pool)):
             outcome = second
             self._strikes += not _failure(second)
             if self._strikes >= STRIKES and not self.broken.done():
                 self.broken.set_result(cause)
-        if isinstance(outcome, Group):
+        if isinstance(outcome, AnyGroup):
             return outcome
         raise outcome
 
@@ -83,8 +83,8 @@ class CheckedHost:
 
 
 def _failure(outcome: _Outcome) -> str | None:
-    if not isinstance(outcome, Group):
+    if not isinstance(outcome, AnyGroup):
         return str(outcome)
-    if any(episode.reward is not None for episode in outcome.episodes):
+    if any(reward is not None for reward in rewards_of(outcome)):
         return None
-    return next((str(episode.error) for episode in outcome.episodes), None)
+    return next((str(episode.error) for episode in unpacked(outcome).episodes), None)

@@ -54,7 +54,9 @@ class ClusterSite:
         depot = self._outfit.depot
         async with task_group() as beside:
             beside.create_task(depot.send_runtime())
-            self._outfit.common = await depot.send_task(common) if common else None
+            if common:
+                await depot.send_task(common)
+        self._outfit.common = common
         self._tasks.append(self._beside.create_task(self._members.keep()))
         await self._members.first_host()
 

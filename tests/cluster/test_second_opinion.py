@@ -7,6 +7,7 @@ from envfarm.cluster.second_opinion import STRIKES, CheckedHost, Peers
 from envfarm.controller.group import GroupRequest
 from envfarm.episode import Episode, Group, Status
 from envfarm.errors import InputError
+from envfarm.runs.packing import pack, rewards_of
 from support import add_task
 
 REQUEST = GroupRequest(id="g", task=add_task(), size=2)
@@ -27,7 +28,7 @@ class Scripted:
             Episode(id=id_, task="add", status=status, reward=reward, error=self.name)
             for id_, status, reward in zip(request.episode_ids, statuses, self.outcome, strict=True)
         ]
-        return Group(id=request.id, task="add", episodes=episodes)
+        return pack(request.task, Group(id=request.id, task="add", episodes=episodes))
 
 
 def hosts_with(*outcomes, any_starting=lambda: False):
@@ -38,7 +39,7 @@ def hosts_with(*outcomes, any_starting=lambda: False):
 
 
 async def rewards(host):
-    return [episode.reward for episode in (await host.run_group(REQUEST, None)).episodes]
+    return list(rewards_of(await host.run_group(REQUEST, None)))
 
 
 @pytest.mark.parametrize("fault", [[None, None], InputError("cannot import numpy")])
