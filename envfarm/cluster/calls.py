@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from envfarm.errors import EnvfarmError, FarmError
 
@@ -34,5 +34,7 @@ async def call(ref: Any) -> Any:
 
 def _in_brief(error: BaseException) -> str:
     """Ray's messages list ids over many lines, and end with the cause."""
+    if isinstance(error, ActorUnavailableError):
+        return "it cannot be reached"
     lines = str(error).strip().splitlines()
     return lines[-1].strip().split(". ")[0][:300] if lines else type(error).__name__

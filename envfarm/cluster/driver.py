@@ -13,6 +13,7 @@ import psutil
 import ray
 from ray._private import ray_constants
 from ray._private.authentication_test_utils import reset_auth_token_state
+from ray._private.node import Node
 from ray.exceptions import AuthenticationError
 from ray.job_config import JobConfig
 
@@ -23,6 +24,7 @@ _log = logging.getLogger(__name__)
 
 LOCAL = "local"
 _KNOCK_SECONDS = 5
+_STDERR = 2
 _DRIVER_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # It would answer SIGTERM with a stack dump.
@@ -128,12 +130,24 @@ def _quiet() -> Iterator[None]:
     own = logging.getLogger("ray")
     with (
         patch("ray._private.worker.print_to_stdstream", log),
+        patch.object(Node, "_init_gcs_client", _without_stderr()(Node._init_gcs_client)),
         patch.object(own, "handlers", []),
         patch.object(own, "propagate", False),
         patch.object(own, "level", logging.CRITICAL),
     ):
         own.setLevel(logging.CRITICAL)
         yield
+
+
+@contextmanager
+def _without_stderr() -> Iterator[None]:
+    """Until Ray has reached its head, its C++ code has no log file and heeds no log level."""
+    with open(os.dup(_STDERR), "wb") as real, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), _STDERR)
+        try:
+            yield
+        finally:
+            os.dup2(real.fileno(), _STDERR)
 
 
 @contextmanager
