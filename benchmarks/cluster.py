@@ -1,0 +1,180 @@
+"""What Ray costs on one node: `python -m benchmarks.cluster [--repeats N] [CASE]...`.
+
+One evaluation on real VMs runs without `[cluster]` and with `cluster.address = "local"`, in turns.
+The rate is taken from the first recorded group until the last ones have begun.
+Ray calls outside addresses, so the measuring is done in a namespace that has only loopback.
+"""
+
+import argparse
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import tomllib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+import psutil
+import tomli_w
+
+from benchmarks.measure import ENVFARM, verdict
+from envfarm import Task
+from envfarm.episode import Status
+from envfarm.paths import bundled
+from envfarm.plugins import load_reference
+from envfarm.runs.rows import EPISODES, read_episodes
+
+LEAST_RATIO = 0.9
+GROUPS, GROUP_SIZE, CONCURRENCY = 48, 4, 8
+REPEATS = {"oracle": 3, "hf": 2}
+SEALED = ("bwrap", "--dev-bind", "/", "/", "--proc", "/proc", "--unshare-net", "--unshare-pid")
+DEMO = tomllib.loads((bundled("tasks") / "demo.toml").read_text())
+_POLL_SECONDS = 0.02
+
+
+class Sample(NamedTuple):
+    seconds: float
+    episodes: int
+    cpu: dict[str, float]
+    """Seconds so far, by the kind of process."""
+
+
+class Result(NamedTuple):
+    rate: float
+    fixed_seconds: float
+    """The whole command, less its episodes at that rate."""
+    whole_seconds: float
+    cpu_ms: dict[str, float]
+    """For each episode."""
+    rewards: list[float | None]
+
+
+def tasks() -> Iterator[Task]:
+    return islice(load_reference(f"{bundled('tasks') / 'bugfix.py'}:train")(), GROUPS)
+
+
+def one_task() -> Iterator[Task]:
+    return islice(tasks(), 1)
+
+
+def cpu_seconds(controller: psutil.Process) -> dict[str, float]:
+    """A VMM that has ended is counted among the children of the process that reaped it."""
+    used: dict[str, float] = defaultdict(float)
+    for process in (controller, *controller.children(recursive=True)):
+        with suppress(psutil.Error):
+            times, name = process.cpu_times(), process.name()
+            if process == controller:
+                kind = "controller"
+            elif name.startswith(("qemu", "firecracker")):
+                kind = "VMs"
+            else:
+                kind = "actors" if name.startswith("ray::") else "Ray"
+            used[kind] += times.user + times.system
+            used["VMs"] += times.children_user + times.children_system
+    return used
+
+
+def run(out: Path, policy: str, on_ray: bool) -> Result:
+    settings = {key: DEMO[key] for key in ("limits", "sampling")}
+    settings |= {"tasks": f"{__file__}:tasks", "policy": policy, "out": str(out)}
+    settings |= {"group_size": GROUP_SIZE, "concurrency": CONCURRENCY}
+    settings |= {"cluster": {"address": "local"}} if on_ray else {}
+    (config := out.with_suffix(".toml")).write_text(tomli_w.dumps(settings))
+    began, samples = time.monotonic(), []
+    with (log := out.with_suffix(".log")).open("w") as output:
+        process = psutil.Popen([*ENVFARM, "run", config], stdout=output, stderr=output)
+        for wanted in (1, GROUPS * GROUP_SIZE - CONCURRENCY):
+            while (count := _recorded(out)) < wanted and process.poll() is None:
+                time.sleep(_POLL_SECONDS)
+            if process.poll() is None:
+                samples.append(Sample(time.monotonic(), count, cpu_seconds(process)))
+        status = process.wait()
+    whole, rows = time.monotonic() - began, [] if status else list(read_episodes(out))
+    if status or any(row.status is Status.ERROR for row in rows):
+        sys.exit(f"the run failed, or had errors:\n{log.read_text()}")
+    first, last = samples
+    episodes = last.episodes - first.episodes
+    rate = episodes / (last.seconds - first.seconds)
+    cpu = {kind: 1000 * (last.cpu[kind] - first.cpu[kind]) / episodes for kind in sorted(last.cpu)}
+    rewards = [row.reward for row in sorted(rows, key=lambda row: row.id)]
+    return Result(rate, whole - len(rows) / rate, whole, cpu, rewards)
+
+
+def _recorded(out: Path) -> int:
+    try:
+        return (out / EPISODES).read_bytes().count(b"\n")
+    except FileNotFoundError:
+        return 0
+
+
+def compare(case: str, policy: str, repeats: int, scratch: Path) -> bool:
+    sides: dict[bool, list[Result]] = {False: [], True: []}
+    for repeat in range(repeats):
+        # Each side goes first in turn, so that a drift in the machine's speed favours neither.
+        for on_ray in (False, True)[:: -1 if repeat % 2 else 1]:
+            sides[on_ray].append(result := run(scratch / f"{case}-{repeat}-{on_ray}", policy, on_ray))
+            parts = ", ".join(f"{kind} {ms:.1f}" for kind, ms in result.cpu_ms.items())
+            print(
+                f"     {case}, {'on Ray' if on_ray else 'alone '}: {result.rate:.2f} episodes a"
+                f" second, {result.fixed_seconds:.1f} s fixed; CPU ms an episode: {parts}",
+                flush=True,
+            )
+    return judge(case, sides[False], sides[True])
+
+
+def judge(case: str, alone: Sequence[Result], on_ray: Sequence[Result]) -> bool:
+    pairs = list(zip(alone, on_ray, strict=True))
+    ratios = [ours.rate / base.rate for base, ours in pairs]
+    cpu = fmean(sum(ours.cpu_ms.values()) / sum(base.cpu_ms.values()) for base, ours in pairs)
+    fixed = fmean(ours.fixed_seconds - base.fixed_seconds for base, ours in pairs)
+    whole = fmean(base.whole_seconds / ours.whole_seconds for base, ours in pairs)
+    successes = [fmean(r or 0 for each in side for r in each.rewards) for side in (alone, on_ray)]
+    print(
+        f"     {case}: {cpu:.2f} times the CPU an episode; mean reward {successes[1]:.2f} against"
+        f" {successes[0]:.2f}\n     {case}: starting and ending take {fixed:.1f} s more, so whole"
+        f" runs of {GROUPS * GROUP_SIZE} episodes have {whole:.2f} times the speed"
+    )
+    claim = f"{case}: {fmean(ratios):.2f} times the episodes a second"
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    return verdict(f"{claim} ({spread}), target {LEAST_RATIO}", fmean(ratios) >= LEAST_RATIO)
+
+
+def main() -> bool:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.cluster")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help="oracle or hf; by default, both")
+    parser.add_argument("--repeats", type=int)
+    options = parser.parse_args()
+    if set(cases := options.cases or list(REPEATS)) - REPEATS.keys():
+        parser.error("the cases are oracle and hf")
+    with tempfile.TemporaryDirectory() as scratch:
+        if [name for _, name in socket.if_nameindex()] != ["lo"]:
+            _prepare(Path(scratch))
+            itself = [sys.executable, "-m", "benchmarks.cluster", *sys.argv[1:]]
+            return not subprocess.run([*SEALED, "--die-with-parent", *itself]).returncode
+        met = []
+        for case in cases:
+            policy = f"hf:{_demo_model()}" if case == "hf" else case
+            met.append(compare(case, policy, options.repeats or REPEATS[case], Path(scratch)))
+        return all(met)
+
+
+def _prepare(scratch: Path) -> None:
+    """The image needs the network, and neither side should pay for the snapshots."""
+    arguments = [f"--tasks={__file__}:one_task", "--policy=oracle", f"--out={scratch / 'warm'}"]
+    subprocess.run([*ENVFARM, "run", *arguments], stdout=subprocess.DEVNULL, check=True)
+
+
+def _demo_model() -> str:
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    return subprocess.check_output([*ENVFARM, "midtrain"], env=offline, text=True).strip()
+
+
+if __name__ == "__main__":
+    sys.exit(not main())
