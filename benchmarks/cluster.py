@@ -1,4 +1,4 @@
-"""What Ray costs on one node: `python -m benchmarks.cluster [--repeats N] [CASE]...`.
+"""What Ray costs on one node: `python -m benchmarks.cluster [--groups N] [--repeats N] [CASE]`.
 
 One evaluation on real VMs runs without `[cluster]` and with `cluster.address = "local"`, in turns.
 The rate is taken from the first recorded group until the last ones have begun.
@@ -14,7 +14,7 @@ import tempfile
 import time
 import tomllib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -25,14 +25,15 @@ import psutil
 import tomli_w
 
 from benchmarks.measure import ENVFARM, verdict
-from envfarm import Task
 from envfarm.episode import Status
 from envfarm.paths import bundled
 from envfarm.plugins import load_reference
 from envfarm.runs.rows import EPISODES, read_episodes
 
 LEAST_RATIO = 0.9
-GROUPS, GROUP_SIZE, CONCURRENCY = 48, 4, 8
+GROUP_SIZE, CONCURRENCY = 4, 8
+# Fewer leave no steady stretch to time, and the demo has no more tasks.
+LEAST_GROUPS, GROUPS, MOST_GROUPS = 8, 48, 56
 REPEATS = {"oracle": 3, "hf": 2}
 SEALED = ("bwrap", "--dev-bind", "/", "/", "--proc", "/proc", "--unshare-net", "--unshare-pid")
 DEMO = tomllib.loads((bundled("tasks") / "demo.toml").read_text())
@@ -56,12 +57,10 @@ class Result(NamedTuple):
     rewards: list[float | None]
 
 
-def tasks() -> Iterator[Task]:
-    return islice(load_reference(f"{bundled('tasks') / 'bugfix.py'}:train")(), GROUPS)
-
-
-def one_task() -> Iterator[Task]:
-    return islice(tasks(), 1)
+def write_tasks(path: Path, count: int) -> Path:
+    tasks = islice(load_reference(f"{bundled('tasks') / 'bugfix.py'}:train")(), count)
+    path.write_text("".join(f"{task.model_dump_json(exclude_unset=True)}\n" for task in tasks))
+    return path
 
 
 def cpu_seconds(controller: psutil.Process) -> dict[str, float]:
@@ -81,16 +80,17 @@ def cpu_seconds(controller: psutil.Process) -> dict[str, float]:
     return used
 
 
-def run(out: Path, policy: str, on_ray: bool) -> Result:
+def run(out: Path, policy: str, groups: int, on_ray: bool) -> Result:
     settings = {key: DEMO[key] for key in ("limits", "sampling")}
-    settings |= {"tasks": f"{__file__}:tasks", "policy": policy, "out": str(out)}
+    tasks = write_tasks(out.with_suffix(".jsonl"), groups)
+    settings |= {"tasks": str(tasks), "policy": policy, "out": str(out)}
     settings |= {"group_size": GROUP_SIZE, "concurrency": CONCURRENCY}
     settings |= {"cluster": {"address": "local"}} if on_ray else {}
     (config := out.with_suffix(".toml")).write_text(tomli_w.dumps(settings))
     began, samples = time.monotonic(), []
     with (log := out.with_suffix(".log")).open("w") as output:
         process = psutil.Popen([*ENVFARM, "run", config], stdout=output, stderr=output)
-        for wanted in (1, GROUPS * GROUP_SIZE - CONCURRENCY):
+        for wanted in (1, groups * GROUP_SIZE - CONCURRENCY):
             while (count := _recorded(out)) < wanted and process.poll() is None:
                 time.sleep(_POLL_SECONDS)
             if process.poll() is None:
@@ -114,12 +114,13 @@ def _recorded(out: Path) -> int:
         return 0
 
 
-def compare(case: str, policy: str, repeats: int, scratch: Path) -> bool:
+def compare(case: str, policy: str, groups: int, repeats: int, scratch: Path) -> bool:
     sides: dict[bool, list[Result]] = {False: [], True: []}
     for repeat in range(repeats):
         # Each side goes first in turn, so that a drift in the machine's speed favours neither.
         for on_ray in (False, True)[:: -1 if repeat % 2 else 1]:
-            sides[on_ray].append(result := run(scratch / f"{case}-{repeat}-{on_ray}", policy, on_ray))
+            result = run(scratch / f"{case}-{repeat}-{on_ray}", policy, groups, on_ray)
+            sides[on_ray].append(result)
             parts = ", ".join(f"{kind} {ms:.1f}" for kind, ms in result.cpu_ms.items())
             print(
                 f"     {case}, {'on Ray' if on_ray else 'alone '}: {result.rate:.2f} episodes a"
@@ -139,7 +140,7 @@ def judge(case: str, alone: Sequence[Result], on_ray: Sequence[Result]) -> bool:
     print(
         f"     {case}: {cpu:.2f} times the CPU an episode; mean reward {successes[1]:.2f} against"
         f" {successes[0]:.2f}\n     {case}: starting and ending take {fixed:.1f} s more, so whole"
-        f" runs of {GROUPS * GROUP_SIZE} episodes have {whole:.2f} times the speed"
+        f" runs of {len(alone[0].rewards)} episodes have {whole:.2f} times the speed"
     )
     claim = f"{case}: {fmean(ratios):.2f} times the episodes a second"
     spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
@@ -148,27 +149,31 @@ def judge(case: str, alone: Sequence[Result], on_ray: Sequence[Result]) -> bool:
 
 def main() -> bool:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cluster")
-    parser.add_argument("cases", nargs="*", metavar="CASE", help="oracle or hf; by default, both")
-    parser.add_argument("--repeats", type=int)
+    parser.add_argument("case", nargs="?", choices=list(REPEATS), help="by default, both")
+    parser.add_argument("--groups", type=int, default=GROUPS, help=f"of {GROUP_SIZE} episodes")
+    parser.add_argument("--repeats", type=int, choices=range(1, 100), metavar="N")
     options = parser.parse_args()
-    if set(cases := options.cases or list(REPEATS)) - REPEATS.keys():
-        parser.error("the cases are oracle and hf")
-    with tempfile.TemporaryDirectory() as scratch:
+    if not LEAST_GROUPS <= options.groups <= MOST_GROUPS:
+        parser.error(f"--groups: should be from {LEAST_GROUPS} to {MOST_GROUPS}")
+    with tempfile.TemporaryDirectory() as folder:
+        _warm_up(scratch := Path(folder))
         if [name for _, name in socket.if_nameindex()] != ["lo"]:
-            _prepare(Path(scratch))
             itself = [sys.executable, "-m", "benchmarks.cluster", *sys.argv[1:]]
             return not subprocess.run([*SEALED, "--die-with-parent", *itself]).returncode
         met = []
-        for case in cases:
+        for case in [options.case] if options.case else REPEATS:
             policy = f"hf:{_demo_model()}" if case == "hf" else case
-            met.append(compare(case, policy, options.repeats or REPEATS[case], Path(scratch)))
+            repeats = options.repeats or REPEATS[case]
+            met.append(compare(case, policy, options.groups, repeats, scratch))
         return all(met)
 
 
-def _prepare(scratch: Path) -> None:
-    """The image needs the network, and neither side should pay for the snapshots."""
-    arguments = [f"--tasks={__file__}:one_task", "--policy=oracle", f"--out={scratch / 'warm'}"]
-    subprocess.run([*ENVFARM, "run", *arguments], stdout=subprocess.DEVNULL, check=True)
+def _warm_up(scratch: Path) -> None:
+    """Without Ray. The image needs the network, and neither side should pay for the snapshots."""
+    tasks = write_tasks(scratch / "one.jsonl", 1)
+    command = [*ENVFARM, "run", f"--tasks={tasks}", "--policy=oracle", f"--out={scratch / 'warm'}"]
+    if (warm := subprocess.run(command, capture_output=True, text=True)).returncode:
+        sys.exit(warm.stderr)
 
 
 def _demo_model() -> str:
