@@ -9,7 +9,14 @@ RUN apt-get update && apt-get install -y --no-install-recommends \
       mmdebstrap squashfs-tools buildah skopeo debian-archive-keyring git wget \
     && rm -rf /var/lib/apt/lists/*
 
-COPY . /opt/envfarm
+# By name, so that keys and runs in the checkout stay out of the image.
 WORKDIR /opt/envfarm
+COPY pyproject.toml README.md LICENSE ./
+COPY envfarm envfarm
+COPY graders graders
+COPY trainer trainer
+COPY images images
+COPY tasks tasks
+COPY examples/kuberay/run.toml examples/kuberay/
 RUN pip install --no-cache-dir '.[train,cluster]' 'ray[default]==2.61.0' s3fs
 ENV RAY_USAGE_STATS_ENABLED=0

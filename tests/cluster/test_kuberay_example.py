@@ -1,7 +1,9 @@
 """No Kubernetes runs here. These hold the example's three files to each other."""
 
 import json
+import re
 import shlex
+import tomllib
 
 import yaml
 
@@ -42,6 +44,14 @@ def test_the_run_fits_the_cluster():
     assert pool.resources == cluster.trainer
     assert not shortage([node for node, _ in pods], pool.resources, CONFIG.train.ranks + pool.count)
     assert f"ray[default]=={spec['rayVersion']}'" in (FOLDER / "Dockerfile").read_text()
+
+
+def test_the_image_gets_the_package_and_the_run_and_no_other_file():
+    lines = re.findall(r"^COPY (.*) \S+$", (FOLDER / "Dockerfile").read_text(), re.MULTILINE)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    packaged = project["tool"]["hatch"]["build"]["targets"]["wheel"]["only-include"]
+    others = {"pyproject.toml", "README.md", "LICENSE", "examples/kuberay/run.toml"}
+    assert set(" ".join(lines).split()) == {path.partition("/")[0] for path in packaged} | others
 
 
 def test_it_has_a_token_and_lets_in_only_the_metrics_scraper():
