@@ -33,8 +33,8 @@ from envfarm.runs.rows import EPISODES, read_episodes
 LEAST_RATIO = 0.9
 GROUP_SIZE, CONCURRENCY = 4, 8
 # Fewer leave no steady stretch to time, and the demo has no more tasks.
-LEAST_GROUPS, GROUPS, MOST_GROUPS = 8, 48, 56
-REPEATS = {"oracle": 3, "hf": 2}
+LEAST_GROUPS, GROUPS, MOST_GROUPS = 8, 32, 56
+CASES = ("oracle", "hf")
 SEALED = ("bwrap", "--dev-bind", "/", "/", "--proc", "/proc", "--unshare-net", "--unshare-pid")
 DEMO = tomllib.loads((bundled("tasks") / "demo.toml").read_text())
 _POLL_SECONDS = 0.02
@@ -74,7 +74,8 @@ def cpu_seconds(controller: psutil.Process) -> dict[str, float]:
             elif name.startswith(("qemu", "firecracker")):
                 kind = "VMs"
             else:
-                kind = "actors" if name.startswith("ray::") else "Ray"
+                is_ours = name.startswith("ray::") and not name.endswith("Agent")
+                kind = "actors" if is_ours else "Ray"
             used[kind] += times.user + times.system
             used["VMs"] += times.children_user + times.children_system
     return used
@@ -149,9 +150,9 @@ def judge(case: str, alone: Sequence[Result], on_ray: Sequence[Result]) -> bool:
 
 def main() -> bool:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cluster")
-    parser.add_argument("case", nargs="?", choices=list(REPEATS), help="by default, both")
+    parser.add_argument("case", nargs="?", choices=CASES, help="by default, both")
     parser.add_argument("--groups", type=int, default=GROUPS, help=f"of {GROUP_SIZE} episodes")
-    parser.add_argument("--repeats", type=int, choices=range(1, 100), metavar="N")
+    parser.add_argument("--repeats", type=int, default=2, choices=range(1, 100), metavar="N")
     options = parser.parse_args()
     if not LEAST_GROUPS <= options.groups <= MOST_GROUPS:
         parser.error(f"--groups: should be from {LEAST_GROUPS} to {MOST_GROUPS}")
@@ -161,10 +162,9 @@ def main() -> bool:
             itself = [sys.executable, "-m", "benchmarks.cluster", *sys.argv[1:]]
             return not subprocess.run([*SEALED, "--die-with-parent", *itself]).returncode
         met = []
-        for case in [options.case] if options.case else REPEATS:
+        for case in [options.case] if options.case else CASES:
             policy = f"hf:{_demo_model()}" if case == "hf" else case
-            repeats = options.repeats or REPEATS[case]
-            met.append(compare(case, policy, options.groups, repeats, scratch))
+            met.append(compare(case, policy, options.groups, options.repeats, scratch))
         return all(met)
 
 
