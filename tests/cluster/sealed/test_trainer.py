@@ -77,6 +77,12 @@ def ranks_on(*nodes):
     return [each for each in found if each.cmdline()[1:] == ["-P", "-m", "envfarm_trainer"]]
 
 
+def settings_in(file):
+    """peft writes a set, whose order differs from process to process."""
+    settings = json.loads(file.read_text())
+    return settings | {"target_modules": sorted(settings.get("target_modules", []))}
+
+
 def files_in(folder):
     return sorted(path.relative_to(folder) for path in folder.rglob("*"))
 
@@ -114,7 +120,7 @@ async def test_two_nodes_make_the_local_update_and_resume(
         assert files_in(ours) == files_in(theirs)
         for file in ours.rglob("*.json"):
             if file.name != "state.json":
-                assert file.read_text() == (theirs / file.relative_to(ours)).read_text()
+                assert settings_in(file) == settings_in(theirs / file.relative_to(ours))
         assert not [file for node in nodes for file in node.home.glob("live/**/*.safetensors")]
 
         [published] = {file.parent for file in tmp_path.rglob("000001.delta")}
