@@ -5,7 +5,7 @@ import logging
 import os
 import secrets
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
 
@@ -25,10 +25,9 @@ _log = logging.getLogger(__name__)
 LOCAL = "local"
 _KNOCK_SECONDS = 5
 _STDERR = 2
+_HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _DRIVER_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    # It would answer SIGTERM with a stack dump.
-    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
     # One try in place of twenty, for a port on which something else listens.
     "RAY_gcs_server_port_wait_time_s": "1",
     # Ray sets it for good.
@@ -57,17 +56,23 @@ async def driving(address: str) -> AsyncIterator[None]:
 
 
 async def _knock(address: str) -> None:
-    """Ray takes a minute or more to report either of these."""
+    """Ray takes 40 s or more to report any of these."""
     host, _, port = address.rpartition(":")
     try:
         async with asyncio.timeout(_KNOCK_SECONDS):
-            _, writer = await asyncio.open_connection(host.strip("[]"), int(port))
-        writer.close()
+            reader, writer = await asyncio.open_connection(host.strip("[]"), int(port))
     except (OSError, OverflowError, UnicodeError):
         raise InputError(
             f"cluster.address: nothing answers at {address};"
             " give the address that `ray start --head` printed, or local"
         ) from None
+    answer = b""
+    with closing(writer), suppress(OSError):
+        writer.write(_HTTP2_PREFACE)
+        answer = await asyncio.wait_for(reader.read(1), _KNOCK_SECONDS)
+    # Neither gRPC nor TLS answers in text, as Ray's dashboard does.
+    if answer >= b" ":
+        raise _not_a_head(address)
     if not any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"])):
         raise InputError(
             "cluster.address: this machine is not a node of the cluster;"
@@ -93,12 +98,16 @@ def _join(address: str) -> None:
             ) from None
         except ConnectionError as error:
             _log.debug("Ray: %s", error.__cause__)
-            raise InputError(
-                f"cluster.address: what answers at {address} is not the head of a Ray cluster"
-                " that this machine is a node of"
-            ) from None
+            raise _not_a_head(address) from None
         except RuntimeError as error:
             raise InputError(f"cluster.address: {' '.join(str(error).split())}") from None
+
+
+def _not_a_head(address: str) -> InputError:
+    return InputError(
+        f"cluster.address: what answers at {address} is not the head of a Ray cluster"
+        " that this machine is a node of"
+    )
 
 
 async def _leave(joining: asyncio.Future[None]) -> None:
@@ -131,6 +140,8 @@ def _quiet() -> Iterator[None]:
     with (
         patch("ray._private.worker.print_to_stdstream", log),
         patch.object(Node, "_init_gcs_client", _without_stderr()(Node._init_gcs_client)),
+        # It would answer SIGTERM with a stack dump. Its variable was read on import.
+        patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
         patch.object(own, "handlers", []),
         patch.object(own, "propagate", False),
         patch.object(own, "level", logging.CRITICAL),

@@ -73,7 +73,7 @@ def _serve() -> None:
     leave_out_the_dashboard()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     # Not in the cache: the path of a socket in it may have only 107 bytes.
-    with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as folder:
+    with suppress(SystemExit), tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as folder:
         try:
             ray.init(
                 "local",
@@ -89,6 +89,7 @@ def _serve() -> None:
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             _kill_descendants()
+    # Ray's exit handlers would take seconds, and make the folder again.
     os._exit(0)
 
 

@@ -88,11 +88,12 @@ class Node:
     def thaw(self):
         _signal(self.processes(), signal.SIGCONT)
 
-    def drain(self):
-        """As the autoscaler does when a machine is about to be taken away."""
-        reason = ["--reason", "DRAIN_NODE_REASON_PREEMPTION", "--reason-message", "a test"]
+    def drain(self, why="PREEMPTION"):
+        """As when a machine is about to be taken away. Returns Ray's refusal, if it refuses."""
+        reason = ["--reason", f"DRAIN_NODE_REASON_{why}", "--reason-message", "a test"]
         node = ["--address", self.cluster.address, "--node-id", self.id]
-        subprocess.run([*RAY, "drain-node", *node, *reason], check=True)
+        done = subprocess.run([*RAY, "drain-node", *node, *reason], capture_output=True, text=True)
+        return done.stderr if done.returncode else None
 
 
 class Cluster:

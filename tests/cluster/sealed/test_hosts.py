@@ -24,7 +24,8 @@ def test_a_host_joins_and_another_drains(cluster, tmp_path):
     assert moment["running"] + moment["parked"] == 4
     assert moment["busy"]["graders"] == 1
 
-    first.drain()
+    assert "no longer idle" in first.drain("IDLE_TERMINATION")
+    assert first.drain() is None
     run.until(lambda: "is draining" in run.said)
     run.let_go(first.ip)
     run.until(lambda: "has drained" in run.said)
@@ -101,6 +102,19 @@ def test_a_killed_controller_leaves_no_vm_and_its_run_resumes(cluster, tmp_path)
     run.start(["--resume"]).finish()
     began = run.began_on(head.ip) + run.began_on(other.ip)
     assert all(began.count(id_) == 1 for id_ in recorded)
+
+
+def test_a_run_ends_with_rays_head_and_resumes_on_another(cluster, tmp_path):
+    head, other = cluster.start(), cluster.start()
+    run = WatchedRun(tmp_path, cluster.address, 3, LEASE).start()
+    run.until_full(head.ip, other.ip)
+    head.kill()
+    assert run.process.wait(200) == 1
+    print(run.said)
+    wait_for(lambda: not other.vmms())
+
+    run.let_go("local")
+    run.start(["--resume", "--set=cluster.address=local"]).finish()
 
 
 def test_broken_hosts_cost_no_episode(cluster, tmp_path):

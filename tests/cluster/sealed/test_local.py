@@ -1,5 +1,6 @@
 """`cluster.address=local` keeps to this machine, and leaves nothing on it."""
 
+import json
 import os
 import re
 import shutil
@@ -12,10 +13,10 @@ import pytest
 
 from cluster.watched import WatchedRun
 from leaks import is_alive
-from support import read_rows, wait_for, write_files
+from support import add_task_folder, envfarm, read_rows, wait_for, write_files
 
 SCRIPT = """
-import os
+import os, sys
 import envfarm
 from beside import WORD
 
@@ -23,10 +24,11 @@ class Says(envfarm.Grader):
     async def grade(self, attempt):
         return envfarm.Score(value=float(os.getpid() != CONTROLLER), reason=WORD)
 
-CONTROLLER, environment = os.getpid(), dict(os.environ)
+# Importing Ray sets that one.
+CONTROLLER, environment = os.getpid(), os.environ | {"RAY_CLIENT_MODE": "0"}
 task = envfarm.Task(name="a", instruction="Wait.", graders=[Says()])
 for out in ("first", "second"):
-    envfarm.run({"tasks": [task], "policy": "noop", "cluster": {"address": "local"}}, out=out)
+    envfarm.run({"tasks": [task], "policy": "noop", "cluster": {"address": sys.argv[1]}}, out=out)
 assert dict(os.environ) == environment, dict(os.environ).items() ^ environment.items()
 """
 
@@ -49,6 +51,20 @@ def test_a_signal_leaves_no_process(tmp_path, number):
     assert not os.path.exists(folder)
 
 
+@pytest.mark.parametrize("newest", ["gcs_server", "ray::"])
+def test_ctrl_c_while_it_starts_leaves_no_process(tmp_path, newest):
+    before = set(psutil.pids())
+
+    def started(named=""):
+        return [p for p in psutil.process_iter() if p.pid not in before and is_alive(p, named)]
+
+    run = WatchedRun(tmp_path, "local").start()
+    wait_for(lambda: started(newest))
+    os.killpg(run.process.pid, signal.SIGINT)
+    run.ends_with(130)
+    assert not started()
+
+
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_no_process_names_an_address_but_loopback(tmp_path):
     trace = tmp_path / "trace"
@@ -63,8 +79,36 @@ def test_no_process_names_an_address_but_loopback(tmp_path):
     assert "53" not in {port for _, port, _ in found}
 
 
-def test_a_script_with_its_own_grader_runs_twice(tmp_path):
+@pytest.mark.parametrize("is_private", [True, False])
+def test_a_script_with_its_own_grader_runs_twice(cluster, tmp_path, is_private):
+    address = "local" if is_private else cluster.start().cluster.address
     write_files(tmp_path, {"script.py": SCRIPT, "beside.py": "WORD = 'hello'"})
-    subprocess.run([sys.executable, "script.py"], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "script.py", address], cwd=tmp_path, check=True)
     for out in ("first", "second"):
         assert [row["reward"] for row in read_rows(tmp_path / out / "episodes.jsonl")] == [1]
+
+
+def test_the_run_directory_is_that_of_one_host(tmp_path):
+    flags = ["--tasks", add_task_folder(tmp_path / "add"), "--policy", "oracle", "--group-size", 2]
+    for out, *settings in (["alone"], ["spread", "--set=cluster.address=local"]):
+        result = envfarm("run", *flags, "--out", tmp_path / out, *settings)
+        assert result.returncode == 0, result.stderr
+    alone, spread = _contents(tmp_path / "alone"), _contents(tmp_path / "spread")
+    for contents in (alone, spread):
+        del contents["timeline.jsonl"]
+        contents["run.json"] = contents["run.json"].keys()
+    assert sum(name.endswith(".diff") and "a + b" in alone[name] for name in alone) == 2
+    assert spread == alone
+
+
+def _contents(run):
+    def without_times(fields):
+        return {key: value for key, value in fields.items() if key != "seconds"}
+
+    def read(file):
+        if file.suffix == ".jsonl":
+            return [without_times(row) for row in read_rows(file)]
+        text = file.read_text()
+        return json.loads(text, object_hook=without_times) if file.suffix == ".json" else text
+
+    return {str(file.relative_to(run)): read(file) for file in run.rglob("*") if file.is_file()}
