@@ -10,7 +10,8 @@ from cluster.pooling import Pooled, hurry, prompt
 from engines.rig import LocalTrainer
 from engines.standin import StandIn
 from envfarm.config import Sampling
-from envfarm.errors import PolicyError
+from envfarm.errors import InputError, PolicyError
+from envfarm.policy.hub import model_folder
 from envfarm.policy.loading import load_policy
 from recording.chats import OPENING, answered, ask, record
 from support import until
@@ -128,3 +129,13 @@ async def test_a_pool_whose_engine_restarts_blames_no_episode(rig, moe, tmp_path
     await until(lambda: rig.versions["far"] == 2)
     assert await rig.sample(version=2, groups=4) == {2}
     assert any(name.startswith("far#") for name in rig.host.given)
+
+
+@pytest.mark.slow
+async def test_a_pool_gets_a_hub_model_as_files(rig):
+    await rig.start("hf:HuggingFaceTB/SmolLM2-135M-Instruct", ["far"], sampling=SAMPLING)
+    assert await rig.sample() == {0}
+    files = os.listdir(rig.copy("far").model)
+    assert "model.safetensors" in files and "onnx" not in files
+    with pytest.raises(InputError, match="cannot load model not a name"):
+        model_folder("not a name")

@@ -1,12 +1,15 @@
 """Pools that follow the weights, lag, die and fail to start. `sealed/test_pools.py` has Ray."""
 
 import asyncio
+import tomllib
 
 import pytest
 
 from cluster.pooling import TOY, Pooled, at_once, for_ever, hurry, raising
+from envfarm.cluster.pools.recipe import Kind, seats_of
+from envfarm.config import RunConfig
 from envfarm.errors import InputError, PolicyDown, PolicyError, WeightsRefused
-from support import until
+from support import ROOT, until
 
 
 @pytest.fixture
@@ -132,3 +135,10 @@ async def test_closing_ends_every_actor(rig):
     await rig.policy.close()
     assert all(handle.killed.done() for handle in rig.session.handles)
     assert not rig.runner.status().pools
+
+
+def test_the_manuals_example_is_a_config():
+    text = (ROOT / "docs/pools.md").read_text().partition('"regions.toml"')[2].partition("```")[0]
+    config = RunConfig.model_validate(tomllib.loads(text))
+    seats = seats_of(config, Kind(True, is_engine=True, is_service=False, answers_agents=True))
+    assert [(seat.name, seat.resources) for seat in seats] == [("us", {"us": 1}), ("eu", {"eu": 1})]

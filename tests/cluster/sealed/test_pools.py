@@ -70,7 +70,9 @@ def test_four_pools_end_with_the_same_bits(cluster, config, tmp_path, monkeypatc
     config["cluster"] = {"address": cluster.address, "hosts": {"vms": 1}, "pools": pools}
     config["train"] |= {"steps": steps, "groups_per_step": 4, "max_staleness": BOUND}
     config["train"]["weights"] = {"full_every": 3}
-    config["heldout"] = {"tasks": config["tasks"], "every": 5, "group_size": 2}
+    add_task_folder(tmp_path / "unseen", '[[graders]]\ntype = "../task/odd.py:Odd"\n')
+    (tmp_path / "unseen/instruction.md").write_text("Mend it.")
+    config["heldout"] = {"tasks": str(tmp_path / "unseen"), "every": 5, "group_size": 2}
     seen, lags, given, run_group = {}, Counter(), [], RemoteHost.run_group
 
     async def note(host, request, pool):
