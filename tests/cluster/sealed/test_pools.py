@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import envfarm
+from agents.puppets import PROGRAM
 from cluster.inside_pools import bytes_of, get, inside, pid, put, watch, weights
 from engines.standin import StandIn
 from engines.test_cli import GRADER
@@ -136,11 +137,12 @@ def test_four_pools_end_with_the_same_bits(cluster, config, tmp_path, monkeypatc
     print("staleness:", [row["staleness_max"] for row in read_rows(out / "metrics.jsonl")])
 
 
-def test_a_pool_is_replaced_when_its_process_or_its_node_dies(cluster, config, monkeypatch):
+def test_a_pool_is_replaced_when_it_dies_or_freezes(cluster, config, monkeypatch):
     cluster.start({"vms": 1})
     node = cluster.start({"region": 1})
     pools = [{"name": "eu", "resources": {"region": 1}}]
     config["cluster"] = {"address": cluster.address, "hosts": {"vms": 1}, "pools": pools}
+    config["cluster"]["lease_seconds"] = 30
     config["train"] |= {"steps": 4, "groups_per_step": 2, "max_staleness": 0}
     keepers, given, run_group = {}, [], RemoteHost.run_group
 
@@ -151,7 +153,9 @@ def test_a_pool_is_replaced_when_its_process_or_its_node_dies(cluster, config, m
         given.append((request.id, pool.name))
         if len(given) == 3:
             os.kill(await inside(keepers["eu"], pid), signal.SIGKILL)
-        if (request.due, pool.name) == (4, "eu#2") and len(cluster.nodes) == 2:
+        if (request.due, pool.name) == (3, "eu#2"):
+            node.freeze("ray::PoolActor")
+        if (request.due, pool.name) == (4, "eu#3") and len(cluster.nodes) == 2:
             node.kill()
             cluster.start({"region": 1})
         return await run_group(host, request, pool)
@@ -161,10 +165,38 @@ def test_a_pool_is_replaced_when_its_process_or_its_node_dies(cluster, config, m
     out = envfarm.run(config).path
 
     rows = read_rows(out / "episodes.jsonl")
-    assert len(rows) == len({row["id"] for row in rows}) == 16 and len(given) >= 8 + 2
+    assert len(rows) == len({row["id"] for row in rows}) == 16 and len(given) >= 8 + 3
     assert all(sampled_versions(out, row) == {row["step"] - 1} for row in rows)
-    assert given[-1][1] == "eu#3"
+    assert given[-1][1] == "eu#4"
     assert all(row["mismatch_kl"] < 1e-6 for row in read_rows(out / "metrics.jsonl"))
+
+
+def test_summaries_and_agent_programs_are_trained_from_a_pool(cluster, config, tmp_path):
+    cluster.start({"vms": 1}), cluster.start({"region": 1})
+    grader = '[[graders]]\ntype = "../../task/odd.py:Odd"\n'
+    add_task_folder(tmp_path / "tasks/ours", grader)
+    add_task_folder(tmp_path / "tasks/theirs", 'agent.command = "python3 agent.py"\n' + grader)
+    (tmp_path / "tasks/theirs/workspace/agent.py").write_text(PROGRAM)
+    pools = [{"name": "eu", "resources": {"region": 1}}]
+    config["tasks"] = str(tmp_path / "tasks")
+    config["cluster"] = {"address": cluster.address, "hosts": {"vms": 1}, "pools": pools}
+    config["limits"] = {"turns": 4, "tokens": 160, "summary_tokens": 6}
+    config["harness"] |= {"summary_prompt": "Sum up."}
+    config["train"] |= {"steps": 2, "groups_per_step": 2, "max_staleness": 0}
+    out = envfarm.run(config).path
+
+    rows = read_rows(out / "episodes.jsonl")
+    assert Counter(row["task"] for row in rows) == {"ours": 4, "theirs": 4}
+    for row in rows:
+        episode = json.loads((out / f"transcripts/{row['id']}.json").read_text())
+        turns, segments = episode["turns"], episode["segments"]
+        sampled = sum(sum(segment["loss_mask"]) for segment in segments)
+        assert sampled == sum(turn["sampled_tokens"] for turn in turns) and len(turns) > 1
+        assert sampled_versions(out, row) == {row["step"] - 1}
+        if row["task"] == "ours":
+            assert len(segments) == 1 + sum(turn["is_summary"] for turn in turns) > 1
+    metrics = read_rows(out / "metrics.jsonl")
+    assert all(row["mismatch_kl"] < 1e-6 < row["grad_norm"] for row in metrics)
 
 
 async def test_engines_in_two_regions_pass_their_canary(cluster, config, tmp_path, monkeypatch):

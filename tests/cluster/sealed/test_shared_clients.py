@@ -1,4 +1,4 @@
-"""The `openai:` policy and the judges on two real Ray nodes, and pools that cannot start."""
+"""Policies without weights and the judges on two real Ray nodes, and pools that cannot start."""
 
 # ruff: noqa: F811
 
@@ -19,6 +19,23 @@ pytestmark = pytest.mark.usefixtures("sandboxes")
 
 KEY = "sk-very-secret-key"
 RUBRIC = '[[graders]]\ntype = "rubric"\ncriteria = [{ text = "It adds." }]\n'
+PLUGIN = """import os
+from envfarm.policy.scripted import ScriptPolicy
+
+class Far:
+    def __init__(self, argument, sampling):
+        self.script, self.sampling = argument, sampling
+
+    def check(self, task):
+        pass
+
+    async def open(self):
+        assert "OPENAI_API_KEY" not in os.environ
+        self.converse = ScriptPolicy(self.script, self.sampling).converse
+
+    async def close(self):
+        pass
+"""
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +84,19 @@ async def test_an_agent_program_is_answered_from_the_pool(nodes, server, tmp_pat
     result = await run(nodes, tmp_path, "openai:tiny", "harness.agent.command=python3 agent.py")
     [row] = read_rows(tmp_path / "run/episodes.jsonl")
     assert (result.returncode, row["reward"], row["turns"]) == (0, 1, 2)
+
+
+@pytest.mark.parametrize("kind", ["script", "far.py:Far"])
+async def test_a_script_runs_in_the_host_and_a_plugin_in_a_pool(nodes, tmp_path, kind):
+    add_task_folder(tmp_path / "add", ADD_TOML)
+    (tmp_path / "far.py").write_text(PLUGIN)
+    script = tmp_path / "calls.jsonl"
+    script.write_text(json.dumps({"tool": "shell", "args": {"command": FIX_COMMAND}}))
+    pools = 'cluster.pools=[{name="eu", resources={vms=1}}]'
+    result = await run(nodes, tmp_path, f"{kind}:{script}", pools)
+    [row] = read_rows(tmp_path / "run/episodes.jsonl")
+    assert (result.returncode, row["reward"]) == (0, 1)
+    assert ("cluster.pools is not used" in result.stderr) == (kind == "script")
 
 
 @pytest.mark.parametrize(
