@@ -262,3 +262,13 @@ def test_credentials_in_a_url_are_refused_and_not_shown(url):
 @pytest.mark.parametrize("url", ["sftp://me@host:22/a", "abfs://box@account/a", "/a:b@c?"])
 def test_names_in_a_url_are_no_credentials(url):
     assert Train(weights={"store": url}).weights.store == url
+
+
+def test_a_refusal_that_quotes_the_stores_key_is_reported_without_it(monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError("there is no key named the-stores-key")
+
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "the-stores-key")
+    monkeypatch.setattr("fsspec.implementations.memory.MemoryFileSystem.ls", refuse)
+    with pytest.raises(stores.StoreError, match=r"there is no key named \*\*\*$"):
+        Store("memory://weights", waits=()).items()

@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from envfarm.errors import EnvfarmError, InputError
+from envfarm.store_keys import hide_keys
 from envfarm_trainer.preflight import first_line
 
 T = TypeVar("T")
@@ -141,7 +142,7 @@ class Store:
         return fs, root.rstrip("/")
 
     def _fault(self, error: Exception) -> StoreError:
-        cause = f"{type(error).__name__}: {first_line(error)}"
+        cause = f"{type(error).__name__}: {hide_keys(first_line(error))}"
         return StoreError(f"the weight store {self.url} failed: {cause}")
 
 
