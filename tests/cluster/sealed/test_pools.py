@@ -21,7 +21,7 @@ from envfarm_trainer import models
 from support import add_task_folder, read_rows, until
 from trainer.tiny import save_model
 
-pytestmark = [pytest.mark.timeout(1500), pytest.mark.usefixtures("sandboxes")]
+pytestmark = [pytest.mark.timeout(1500), pytest.mark.usefixtures("farm")]
 
 BOUND = 2
 
@@ -36,7 +36,6 @@ def config(tmp_path):
         "policy": f"hf:{model}",
         "out": str(tmp_path / "out"),
         "group_size": 2,
-        "farm": {"backend": "process"},
         "errors": {"budget": 0, "retries": 0},
         "limits": {"turns": 2, "summaries": 0},
         "harness": {"tools": ["submit"]},

@@ -15,7 +15,7 @@ from judge.mock_server import agree, completion
 from support import ADD_TOML, add_task_folder, envfarm, read_rows
 from trainer.tiny import save_model
 
-pytestmark = pytest.mark.usefixtures("sandboxes")
+pytestmark = pytest.mark.usefixtures("farm")
 
 KEY = "sk-very-secret-key"
 RUBRIC = '[[graders]]\ntype = "rubric"\ncriteria = [{ text = "It adds." }]\n'
@@ -46,7 +46,7 @@ def nodes(shared_cluster):
 
 async def run(nodes, folder, policy, *settings, flags=()):
     settings = [f"cluster.address={nodes.address}", "cluster.hosts={vms=1}", *settings]
-    flags = ["--tasks", "add", "--policy", policy, "--backend", "process", "--out", "run", *flags]
+    flags = ["--tasks", "add", "--policy", policy, "--out", "run", *flags]
     flags += [f"--set={setting}" for setting in settings]
     result = await asyncio.to_thread(envfarm, "run", *flags, cwd=folder, OPENAI_API_KEY=KEY)
     print(result.stderr)
