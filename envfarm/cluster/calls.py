@@ -26,7 +26,7 @@ async def call(ref: Any) -> Any:
         if isinstance(cause, RayError) or not isinstance(cause, Exception):
             raise ActorLost(_in_brief(cause)) from None
         if not isinstance(cause, EnvfarmError):
-            cause.add_note(f"Raised on {failure.ip}:\n{failure.traceback_str}")
+            cause.add_note(str(failure))  # Only its text has the node and the traceback.
         raise cause from None
     except RayError as error:
         raise ActorLost(_in_brief(error)) from None
