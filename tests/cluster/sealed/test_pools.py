@@ -99,6 +99,8 @@ def test_four_pools_end_with_the_same_bits(cluster, config, tmp_path, monkeypatc
             await all_at(version, far)
             seen["is_mended"] = True
         if version == steps:
+            # The last held-out group comes after this, when no pool is asked what it met.
+            seen["given"] = [(needs, late) for pool, needs, late in given if pool == "far"]
             for name, keeper in keepers.items():
                 asked = [(weights,), (get, "met"), (get, "read")]
                 seen[name] = [await inside(keeper, *each) for each in asked]
@@ -114,8 +116,8 @@ def test_four_pools_end_with_the_same_bits(cluster, config, tmp_path, monkeypatc
     assert all(trainers[name] != seen["first"][name] for name in trainers)
 
     # What the pool itself saw agrees with what the controller sent: two rollouts a group.
-    before = [needs for pool, needs, is_mended in given if pool == "far" and not is_mended]
-    after = [needs for pool, needs, is_mended in given if pool == "far" and is_mended]
+    before = [needs for needs, is_mended in seen["given"] if not is_mended]
+    after = [needs for needs, is_mended in seen["given"] if is_mended]
     _, met, read = seen["far"]
     assert before and max(before) <= cut and len(seen["met while cut off"]) == 2 * len(before)
     assert after and len(met) == 2 * len(before + after) and min(met[2 * len(before) :]) >= mended
