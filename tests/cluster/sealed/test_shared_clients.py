@@ -80,7 +80,7 @@ async def test_a_budget_and_a_judge_are_shared_and_survive_a_resume(nodes, serve
 async def test_an_agent_program_is_answered_from_the_pool(nodes, server, tmp_path):
     add_task_folder(tmp_path / "add", ADD_TOML)
     (tmp_path / "add/workspace/agent.py").write_text(PROGRAM)
-    server.script = [completion(FIX_COMMAND), completion("done")]
+    server.script = [completion(f"{FIX_COMMAND} && echo mended"), completion("done")]
     result = await run(nodes, tmp_path, "openai:tiny", "harness.agent.command=python3 agent.py")
     [row] = read_rows(tmp_path / "run/episodes.jsonl")
     assert (result.returncode, row["reward"], row["turns"]) == (0, 1, 2)
