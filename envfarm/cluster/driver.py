@@ -61,7 +61,7 @@ async def _knock(address: str) -> None:
     try:
         async with asyncio.timeout(_KNOCK_SECONDS):
             reader, writer = await asyncio.open_connection(host.strip("[]"), int(port))
-    except (OSError, OverflowError, UnicodeError):
+    except (OSError, UnicodeError):
         raise InputError(
             f"cluster.address: nothing answers at {address};"
             " give the address that `ray start --head` printed, or local"

@@ -12,6 +12,8 @@ Resources = Annotated[dict[Name, Annotated[float, Field(gt=0, le=1e9)]], Field(m
 _Address = Annotated[
     str, matching(r"local|([\w.-]{1,253}|\[[0-9A-Fa-f:]+\]):[0-9]{1,5}", "HOST:PORT, or local")
 ]
+_LEAST_AMOUNT = 0.0001
+_LAST_PORT = 65535
 
 
 class PoolConfig(Table):
@@ -21,6 +23,16 @@ class PoolConfig(Table):
     count: int = Field(default=1, ge=1, le=10_000)
     resources: Resources = Field(default_factory=dict)
     policy: Name | None = None
+
+    @field_validator("resources")
+    @classmethod
+    def _ray_can_reserve(cls, resources: dict[str, float]) -> dict[str, float]:
+        for name, amount in resources.items():
+            if amount < _LEAST_AMOUNT:
+                raise ValueError(f"{name} is {amount:g}, but Ray takes at least {_LEAST_AMOUNT}")
+        if (gpus := resources.get("GPU", 0)) > 1 and gpus % 1:
+            raise ValueError(f"GPU is {gpus:g}, but Ray takes a part of one, or a whole number")
+        return resources
 
 
 class ClusterConfig(Table):
@@ -33,6 +45,13 @@ class ClusterConfig(Table):
     outage_seconds: float = Field(default=600.0, ge=0, le=86400)
     pools: list[PoolConfig] = Field(default_factory=list, max_length=256)
     trainer: Resources = Field(default_factory=dict)
+
+    @field_validator("address")
+    @classmethod
+    def _names_a_port(cls, address: str) -> str:
+        if (port := address.rpartition(":")[2]).isdigit() and not 0 < int(port) <= _LAST_PORT:
+            raise ValueError(f"the port should be from 1 to {_LAST_PORT} (got {port})")
+        return address
 
     @field_validator("store")
     @classmethod
