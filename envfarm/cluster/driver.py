@@ -4,6 +4,8 @@ import asyncio
 import logging
 import os
 import secrets
+import shlex
+import sys
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
 from typing import Any
@@ -87,7 +89,7 @@ def _join(address: str) -> None:
                 address,
                 log_to_driver=False,
                 configure_logging=False,
-                runtime_env={"env_vars": _ACTOR_ENVIRONMENT},
+                runtime_env=_runtime_env(),
                 # Else actors import from this process's working directory, if their node has one.
                 job_config=JobConfig(_client_job=True),
             )
@@ -101,6 +103,15 @@ def _join(address: str) -> None:
             raise _not_a_head(address) from None
         except RuntimeError as error:
             raise InputError(f"cluster.address: {' '.join(str(error).split())}") from None
+
+
+def _runtime_env() -> dict[str, Any]:
+    """Ray gives Python's path to a shell unquoted, and with a space in it no worker ever starts."""
+    settings: dict[str, Any] = {"env_vars": _ACTOR_ENVIRONMENT}
+    # Only then, as it holds every node to this path.
+    if (quoted := shlex.quote(sys.executable)) != sys.executable:
+        settings["py_executable"] = quoted
+    return settings
 
 
 def _not_a_head(address: str) -> InputError:

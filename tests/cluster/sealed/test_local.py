@@ -88,6 +88,16 @@ def test_a_script_with_its_own_grader_runs_twice(cluster, tmp_path, is_private):
         assert [row["reward"] for row in read_rows(tmp_path / out / "episodes.jsonl")] == [1]
 
 
+@pytest.mark.timeout(120)
+def test_python_has_a_space_in_its_path(tmp_path):
+    (venv := tmp_path / "my venv").symlink_to(sys.prefix)
+    flags = ["--tasks", add_task_folder(tmp_path / "add"), "--policy", "oracle", "--group-size", 1]
+    flags += ["--out", "run", "--set=cluster.address=local"]
+    result = envfarm("run", *flags, cwd=tmp_path, program=[venv / "bin/python", "-m", "envfarm"])
+    assert result.returncode == 0, result.stderr
+    assert [row["reward"] for row in read_rows(tmp_path / "run/episodes.jsonl")] == [1]
+
+
 def test_the_run_directory_is_that_of_one_host(tmp_path):
     flags = ["--tasks", add_task_folder(tmp_path / "add"), "--policy", "oracle", "--group-size", 2]
     for out, *settings in (["alone"], ["spread", "--set=cluster.address=local"]):
