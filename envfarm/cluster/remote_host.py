@@ -39,6 +39,7 @@ class RemoteHost:
         self._outfit = outfit
         self._actor = outfit.session.spawn(Host, node=node.id)
         self._once: dict[str, Any] = {}
+        self._broken_call: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
     async def open(self) -> str:
         """Returns its backend's description."""
@@ -56,6 +57,8 @@ class RemoteHost:
             shipment = await outfit.depot.send_task(request.task)
             group: PackedGroup = await call(actor.run_group.remote((request, shipment), pool))
         except ActorLost as error:
+            if not self._broken_call.done():
+                self._broken_call.set_result(str(error))
             raise HostLost(str(error)) from None
         return group
 
@@ -64,7 +67,13 @@ class RemoteHost:
         return report
 
     async def lost(self) -> str:
-        return await self._outfit.session.lost(self._actor)
+        """The runner drops a host at one broken call, even if its lease outlasts the break."""
+        lease = asyncio.create_task(self._outfit.session.lost(self._actor))
+        try:
+            await asyncio.wait([lease, self._broken_call], return_when=asyncio.FIRST_COMPLETED)
+            return (lease if lease.done() else self._broken_call).result()
+        finally:
+            lease.cancel()
 
     async def close(self) -> None:
         await self._outfit.session.dismiss(self._actor)
