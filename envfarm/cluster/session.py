@@ -120,6 +120,10 @@ class Session:
         finally:
             await asyncio.to_thread(ray.kill, actor)
 
+    async def restart(self, actor: Any) -> None:
+        """For one that was spawned with `max_restarts`."""
+        await asyncio.to_thread(ray.kill, actor, no_restart=False)
+
     async def _keep(self, actor: Any) -> str:
         reason = await keep_lease(actor, self.config.lease_seconds)
         # This fails the calls that wait on it, so nothing that it returns late is seen.

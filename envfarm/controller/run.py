@@ -16,7 +16,7 @@ from envfarm.controller.midtraining import MidtrainingJob
 from envfarm.controller.plan import Plan, bare
 from envfarm.controller.progress import Progress
 from envfarm.controller.resuming import OriginCheck, check_agent, check_evaluated, check_heldout
-from envfarm.controller.site import OneHost, Running, Site, SiteKind, Usage
+from envfarm.controller.site import OneHost, Running, Site, SiteKind, Usage, added_usage
 from envfarm.controller.timeline import keep_timeline
 from envfarm.controller.training import train
 from envfarm.errors import BudgetSpent
@@ -145,11 +145,7 @@ class _Run:
             return await self._open_models(load_policy(f"hf:{model}", self._config.sampling))
 
     def _model_usage(self) -> Usage:
-        earlier = self._writer.earlier.model_usage
-        return {
-            name: {key: count + earlier.get(name, {}).get(key, 0) for key, count in usage.items()}
-            for name, usage in self._site.model_usage().items()
-        }
+        return added_usage(self._site.model_usage(), self._writer.earlier.model_usage)
 
     async def _open_farm(self) -> None:
         shelves = self._intake.parts + self._intake.heldout

@@ -20,6 +20,13 @@ from envfarm.task import Task
 Usage = dict[str, dict[str, int]]
 
 
+def added_usage(now: Usage, earlier: Usage) -> Usage:
+    return {
+        name: {key: count + earlier.get(name, {}).get(key, 0) for key, count in usage.items()}
+        for name, usage in now.items()
+    }
+
+
 @dataclass(frozen=True)
 class Running:
     """The parts of a run that its site works with. What it opens, it leaves on `stack`."""

@@ -6,10 +6,12 @@ from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
 from envfarm.cluster.calls import ActorLost
+from envfarm.cluster.lease import Leased
 from envfarm.cluster.pools import Pools
 from envfarm.cluster.runner import ClusterRunner
 from envfarm.cluster.session import Node
 from envfarm.config import RunConfig
+from envfarm.config.cluster import ClusterConfig
 from envfarm.controller.group import GroupRequest
 from envfarm.controller.learner import Learner
 from envfarm.episode import Episode, Group, Segment, Status
@@ -141,11 +143,12 @@ class Session:
     """Its one node has every resource but `nowhere`."""
 
     home = "home"
+    config = ClusterConfig(address="local")
 
     def __init__(self):
         self.handles, self.arguments = [], []
 
-    def spawn(self, cls, *args, node=None, resources=None):
+    def spawn(self, cls, *args, node=None, resources=None, **options):
         self.arguments.append(args)
         self.handles.append(Handle(cls(*args), is_placed="nowhere" not in (resources or {})))
         return self.handles[-1]
@@ -154,7 +157,7 @@ class Session:
         return [Node("home", "127.0.0.1", {"CPU": 1}, is_draining=False)]
 
     async def dismiss(self, handle):
-        if not handle.killed.done():
+        if isinstance(handle.actor, Leased) and not handle.killed.done():
             await handle.actor.release()
         handle.kill()
 

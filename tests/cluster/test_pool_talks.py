@@ -9,10 +9,12 @@ import pytest
 
 from api.conftest import no_real_server, server  # noqa: F401
 from cluster.pooling import Pooled, Session, Toy, for_ever, hurry, prompt, raising
-from envfarm.cluster.judges import Judges
+from envfarm.cluster.calls import ActorLost
+from envfarm.cluster.judges import JudgeActor, Judges
 from envfarm.cluster.links import PoolLost
 from envfarm.config import ModelConfig
-from envfarm.errors import BudgetSpent, InputError, ModelError, PolicyError
+from envfarm.errors import BudgetSpent, FarmError, InputError, PolicyError
+from envfarm.harness.apply.assisted import merge_with
 from envfarm.policy.chat import PromptTooLong
 from envfarm.policy.responder import ChatRequest, Refusal
 from envfarm.policy.service import Spending
@@ -186,5 +188,35 @@ async def test_judges_are_one_client_whose_usage_is_reported(server, monkeypatch
             models.get("apply")
     assert judges.usage() == {"judge": {"requests": 2, "prompt_tokens": 7, "completion_tokens": 3}}
     assert server.requests[0]["seed"] == 3 and session.arguments == [()]
-    with pytest.raises(ModelError, match="its process is lost"):
-        await models.get("judge").complete(question)
+
+
+async def test_a_broken_call_to_the_apply_model_is_not_held_against_the_sketch(server, monkeypatch):
+    hurry(monkeypatch)
+    async with Judges({"apply": ModelConfig(spec="openai:tiny")}, session := Session()) as judges:
+        actor = session.handles[0].actor
+
+        async def break_once(*_):
+            del actor.complete
+            raise ActorLost("it cannot be reached")
+
+        actor.complete = break_once
+        with pytest.raises(FarmError, match="its process is lost"):
+            await merge_with(judges.for_hosts.get("apply"), "a.py", b"a = 1\n", "a = 2\n")
+
+
+async def test_restarted_judges_load_again_and_keep_their_usage(server, monkeypatch):
+    hurry(monkeypatch)
+    server.answer = lambda request: completion("yes")
+    async with Judges({"judge": ModelConfig(spec="openai:tiny")}, session := Session()) as judges:
+        ask, handle = judges.for_hosts.get("judge").complete, session.handles[0]
+        await ask([user("Is it?")])
+        await until(lambda: judges.usage()["judge"]["requests"])
+        await handle.actor.close()
+        with monkeypatch.context() as patch:
+            patch.setattr("envfarm.cluster.judges.Models.__aenter__", raising(InputError("full")))
+            handle.actor = JudgeActor()
+            with pytest.raises(FarmError, match=r"did not load after a restart: .*full"):
+                await ask([user("Is it?")])
+        handle.actor = JudgeActor()
+        assert (await ask([user("Is it?")])).text == "yes"
+    assert judges.usage()["judge"]["requests"] == 2
