@@ -16,6 +16,7 @@ from benchmarks.simulation.episodes import answer
 from benchmarks.simulation.scenario import Scenario
 from envfarm.cluster.links import PoolLink
 from envfarm.cluster.runner import ClusterRunner
+from envfarm.controller.decisions import last_step_to_sample
 from envfarm.controller.group import GroupRequest
 from envfarm.runs.packing import AnyGroup
 
@@ -28,6 +29,8 @@ class Sample(NamedTuple):
     vms: int
     places: int
     """Those of the hosts that are up."""
+    has_work: bool
+    """The staleness bound lets a group start that has yet to."""
 
 
 @dataclass(eq=False)
@@ -51,6 +54,8 @@ class World:
     def __init__(self, scenario: Scenario, clock: Clock, runner: ClusterRunner) -> None:
         self.scenario, self.clock, self.runner = scenario, clock, runner
         self.now = 0.0
+        self.version = 0
+        """The trainer's."""
         self.random = Random(scenario.seed)
         self.hosts: list[Host] = []
         self.vms = self.peak_vms = 0
@@ -91,7 +96,11 @@ class World:
             self.full_at = self.now
 
     def _sample(self) -> None:
-        self.samples.append(Sample(self.now, self.vms, len(self.hosts) * self.scenario.concurrency))
+        scenario = self.scenario
+        steps = last_step_to_sample(self.version, scenario.max_staleness, scenario.steps)
+        has_work = len(self.seen) < steps * scenario.groups_per_step
+        places = len(self.hosts) * scenario.concurrency
+        self.samples.append(Sample(self.now, self.vms, places, has_work))
         self.at(self.now + 1, self._sample)
 
     def _add_host(self) -> None:
@@ -104,13 +113,13 @@ class World:
         if number == scenario.hosts - 1:
             filling = scenario.boot_seconds + scenario.concurrency / scenario.restores_per_second
             self.could_be_full_at = self._store_free_at + filling
-            for _ in range(math.ceil(scenario.deaths * scenario.hosts)):
-                later = self.random.uniform(0.1, 1) * scenario.limit_seconds
-                self.at(self.could_be_full_at + later, self._kill_a_host)
+            self.at(self.could_be_full_at + scenario.death_seconds / 2, self._kill_a_host)
 
     def _kill_a_host(self) -> None:
-        self.random.choice(self.hosts).die()
-        self.at(self.now + self.scenario.replacement_seconds, self._add_host)
+        if self.hosts:
+            self.random.choice(self.hosts).die()
+            self.at(self.now + self.scenario.replacement_seconds, self._add_host)
+        self.at(self.now + self.scenario.death_seconds, self._kill_a_host)
 
 
 class Host:

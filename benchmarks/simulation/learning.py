@@ -17,7 +17,6 @@ class Learning:
         """The times that each group reached the trainer."""
         self.staleness: Counter[int] = Counter()
         self._world = world
-        self._version = 0
         pools = max(world.scenario.hosts // world.scenario.hosts_per_pool, 1)
         self._pools = [Pool(f"pool-{number}") for number in range(pools)]
         world.runner.require_pools()
@@ -30,9 +29,9 @@ class Learning:
             for episode in group.scored:
                 # The real trainer's client sends them as JSON.
                 episode.segments[0].model_dump_json()
-                self.staleness[self._version - max(episode.segments[0].versions)] += 1
+                self.staleness[self._world.version - max(episode.segments[0].versions)] += 1
         await asyncio.sleep(self._world.scenario.train_seconds)
-        self._version += 1
+        self._world.version += 1
         return {"mismatch_kl": 0.0}
 
     async def save(self, directory: Path) -> None:

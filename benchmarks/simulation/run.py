@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from benchmarks.simulation import episodes
 from benchmarks.simulation.clock import Clock, VirtualLoop
-from benchmarks.simulation.hosts import World
+from benchmarks.simulation.hosts import Sample, World
 from benchmarks.simulation.learning import Learning
 from benchmarks.simulation.scenario import Scenario
 from envfarm.cluster.runner import ClusterRunner
@@ -35,6 +35,8 @@ class Result(BaseModel):
     """Until 99% of the VMs that were planned ran at once."""
     utilisation: float
     """Of the hosts that are up, from when all could be full until the last group begins."""
+    utilisation_with_work: float
+    """The same, without the times in which the staleness bound holds all work back."""
     run_seconds: float
     hosts_lost: int
     groups_run_again: int
@@ -59,7 +61,8 @@ def simulate(scenario: Scenario, out: Path) -> Result:
         episodes=trained,
         peak_vms=world.peak_vms,
         full_seconds=world.full_at,
-        utilisation=sum(each.vms for each in steady) / max(sum(each.places for each in steady), 1),
+        utilisation=_utilisation(steady),
+        utilisation_with_work=_utilisation([each for each in steady if each.has_work]),
         run_seconds=world.now,
         hosts_lost=status.hosts_lost,
         groups_run_again=status.run_again,
@@ -69,6 +72,10 @@ def simulate(scenario: Scenario, out: Path) -> Result:
         longest_stall_seconds=world.longest_stall,
         faults=count_faults(scenario, out, learning.trained),
     )
+
+
+def _utilisation(samples: list[Sample]) -> float:
+    return sum(each.vms for each in samples) / max(sum(each.places for each in samples), 1)
 
 
 async def _train(scenario: Scenario, clock: Clock, out: Path) -> tuple[World, Learning]:

@@ -13,8 +13,8 @@ class Scenario(BaseModel):
     group_size: int = 16
     groups_per_host: int = 8
     """In each step."""
-    steps: int = 7
-    max_staleness: int = 5
+    steps: int = 6
+    max_staleness: int = 4
     tasks_per_host: int = 200
     hosts_per_pool: int = 10
     seed: int = 0
@@ -31,8 +31,8 @@ class Scenario(BaseModel):
     store_mb_per_second: float = 5000.0
     boot_seconds: float = 6.7
     restores_per_second: float = 9.0
-    deaths: float = 0.04
-    """The share of hosts that die, within `limit_seconds` of the full burst."""
+    host_life_seconds: float = 4 * 3600.0
+    """On average. Deaths come at even intervals, once the burst could be full."""
     notice_seconds: float = 13.0
     replacement_seconds: float = 120.0
     report_seconds: float = 5.0
@@ -58,6 +58,10 @@ class Scenario(BaseModel):
     @property
     def groups_per_step(self) -> int:
         return self.hosts * self.groups_per_host
+
+    @property
+    def death_seconds(self) -> float:
+        return self.host_life_seconds / self.hosts
 
     def config(self) -> RunConfig:
         train = {"steps", "groups_per_step", "max_staleness"}
