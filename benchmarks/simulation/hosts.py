@@ -140,7 +140,7 @@ class Host:
     async def run_group(self, request: GroupRequest, pool: PoolLink | None) -> AnyGroup:
         assert isinstance(pool, Pool)
         clock = self._world.clock
-        clock.charge(self._scenario.call_cpu_seconds)
+        clock.charge(self._scenario.group_cpu_seconds)
         pickle.dumps(request)
         run = _Run(request, pool, self._loop.create_future())
         self._world.at(clock.now() + self._scenario.latency_seconds, partial(self._take, run))
@@ -151,6 +151,7 @@ class Host:
         self._is_up = True
         self._world.hosts.append(self)
         self._loop.call_soon(self._world.runner.add_host, self)
+        self._loop.call_soon(self._renew)
         if self._scenario.report_seconds:
             self._loop.call_soon(self._report)
 
@@ -160,6 +161,11 @@ class Host:
         self._world.count_vms(-self._vms)
         noticed = self._world.now + self._scenario.notice_seconds
         self._loop.call_at(noticed, self._world.runner.remove_host, self.name)
+
+    def _renew(self) -> None:
+        if self._is_up:
+            self._world.clock.charge(self._scenario.call_cpu_seconds)
+            self._loop.call_later(self._scenario.renewal_seconds, self._renew)
 
     def _report(self) -> None:
         if self._is_up:

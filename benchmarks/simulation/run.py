@@ -2,6 +2,8 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from envfarm.controller.training import train
 from envfarm.formats.shelves import Shelf
 from envfarm.policy.learning import TrainerSetup
 from envfarm.runs import rows
+from envfarm.runs.episode_files import files_of
 from envfarm.runs.ledger import episode_id, group_id
 from envfarm.runs.writer import RunWriter, recording_the_outcome
 
@@ -85,6 +88,7 @@ async def _train(scenario: Scenario, clock: Clock, out: Path) -> tuple[World, Le
     world = World(scenario, clock, runner := ClusterRunner(config))
     writer, tasks = RunWriter(out, config), scenario.hosts * scenario.tasks_per_host
     writer.watch(lambda: {"seconds": round(clock.now(), 3)})
+    writer.on_episodes.append(partial(_sweep, clock, out))
     learning: Any = Learning(world)
     learner = Learner(learning, learning, TrainerSetup("simulated", config.train, config.seed, ""))
     budget = ErrorBudget(config.errors.budget, scenario.vms)
@@ -98,6 +102,14 @@ async def _train(scenario: Scenario, clock: Clock, out: Path) -> tuple[World, Le
             for each in running:
                 each.cancel()
     return world, learning
+
+
+def _sweep(clock: Clock, out: Path, recorded: Sequence[rows.EpisodeRow]) -> None:
+    """A million files would take longer to delete from a disk than the run takes to simulate."""
+    with clock.elsewhere():
+        for row in recorded:
+            for path in files_of(out, row.id):
+                path.unlink()
 
 
 def count_faults(scenario: Scenario, out: Path, trained: Counter[str]) -> int:

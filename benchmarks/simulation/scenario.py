@@ -37,6 +37,7 @@ class Scenario(BaseModel):
     replacement_seconds: float = 120.0
     report_seconds: float = 5.0
     """How often a host says which episodes have ended. With 0, it never does."""
+    renewal_seconds: float = 10.0
     packs: bool = True
     """Whether hosts encode their groups, or leave that to the controller."""
 
@@ -46,8 +47,10 @@ class Scenario(BaseModel):
     """That of every tenth pool."""
 
     latency_seconds: float = 0.005
+    group_cpu_seconds: float = 0.0027
+    """What Ray costs the controller for a group, and below for a report or a lease's renewal."""
     call_cpu_seconds: float = 0.001
-    fsync_seconds: float = 0.001
+    fsync_seconds: float = 0.0013
     cpu_factor: float = 1.0
     """The virtual seconds that a second of the controller's CPU time costs."""
 
