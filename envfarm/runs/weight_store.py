@@ -9,6 +9,7 @@ from pathlib import Path
 from envfarm import cache
 from envfarm.config import RunConfig
 from envfarm.runs import rows
+from envfarm.store_keys import hide_keys
 
 _log = logging.getLogger(__name__)
 
@@ -40,4 +41,4 @@ def remove_store(store: str) -> None:
         with suppress(FileNotFoundError):
             filesystem.rm(path, recursive=True)
     except Exception as error:  # Each kind of store has errors of its own.
-        _log.warning("cannot remove the weights in %s: %s", store, error)
+        _log.warning("cannot remove the weights in %s: %s", store, hide_keys(str(error)))
