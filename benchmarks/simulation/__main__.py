@@ -20,7 +20,7 @@ from benchmarks.simulation.scenario import Scenario
 
 GUARD_MIB = 6144
 MOST_GROWTH = 1.25
-LEAST_UTILISATION = 0.9
+LEAST_USED = 0.9
 
 
 def measured(scenario: Scenario) -> Result:
@@ -45,7 +45,8 @@ def run(scenario: Scenario) -> Result:
         f"       {result.hosts_lost} hosts lost, {result.groups_run_again} groups run again;"
         f" staleness {result.staleness_mean:.1f} on average and {result.staleness_max} at most\n"
         f"       controller: {result.cpu_seconds:.1f} s of CPU"
-        f" ({1000 * result.cpu_seconds / result.episodes:.2f} ms an episode),"
+        f" ({1000 * result.cpu_seconds / result.episodes:.2f} ms an episode)"
+        f" and {result.ray_seconds:.1f} s charged for Ray,"
         f" {result.memory_mib:.0f} MiB, longest stall {result.longest_stall_seconds:.1f} s",
         flush=True,
     )
@@ -69,7 +70,7 @@ def main() -> bool:
     verdicts = [
         _is_sound(scenario, small, large),
         verdict(f"a burst to {scenario.vms:,} VMs", large.full_seconds is not None),
-        verdict(f"utilisation {used:.2f}, target {LEAST_UTILISATION}", used >= LEAST_UTILISATION),
+        verdict(f"{used:.2f} in use while there is work, target {LEAST_USED}", used >= LEAST_USED),
         verdict(f"{cpu:.2f} times the CPU an episode, target {MOST_GROWTH}", cpu <= MOST_GROWTH),
         verdict(f"{memory:.2f} times the memory, target {MOST_GROWTH}", memory <= MOST_GROWTH),
     ]
@@ -79,7 +80,7 @@ def main() -> bool:
 def _is_sound(scenario: Scenario, *results: Result) -> bool:
     faults, stalest = sum(r.faults for r in results), max(r.staleness_max for r in results)
     verdicts = [
-        verdict(f"{faults} episodes lost or doubled", not faults),
+        verdict(f"{faults} episodes lost, doubled or in error", not faults),
         verdict(f"staleness within {scenario.max_staleness}", stalest <= scenario.max_staleness),
     ]
     return all(verdicts)

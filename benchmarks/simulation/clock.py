@@ -17,6 +17,7 @@ _THREADS = 32
 
 class Clock:
     def __init__(self, cpu_factor: float) -> None:
+        self.ray_seconds = 0.0
         self._factor = cpu_factor
         self._waited = 0.0
         self._charged = 0.0
@@ -34,7 +35,9 @@ class Clock:
         self._waited += seconds
 
     def charge(self, seconds: float) -> None:
+        """For a call through Ray, which is not really made."""
         self._charged += seconds
+        self.ray_seconds += seconds
 
     @contextmanager
     def elsewhere(self) -> Iterator[None]:

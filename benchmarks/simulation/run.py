@@ -46,6 +46,9 @@ class Result(BaseModel):
     staleness_mean: float
     staleness_max: int
     cpu_seconds: float
+    """What the controller really used."""
+    ray_seconds: float
+    """What it was charged besides."""
     longest_stall_seconds: float
     faults: int
     """Episodes that are missing from the record, in it twice, errors, or not trained on once."""
@@ -56,7 +59,7 @@ def simulate(scenario: Scenario, out: Path) -> Result:
     clock = Clock(scenario.cpu_factor)
     with asyncio.Runner(loop_factory=lambda: VirtualLoop(clock, scenario.fsync_seconds)) as loop:
         world, learning = loop.run(_train(scenario, clock, out))
-    cpu_seconds, status = clock.cpu_seconds, world.runner.status()
+    cpu_seconds, status = clock.cpu_seconds - clock.ray_seconds, world.runner.status()
     start = world.could_be_full_at
     steady = [each for each in world.samples if start <= each.seconds <= world.last_start]
     trained = learning.staleness.total()
@@ -72,6 +75,7 @@ def simulate(scenario: Scenario, out: Path) -> Result:
         staleness_mean=sum(learning.staleness.elements()) / trained,
         staleness_max=max(row["staleness_max"] for row in rows.read_metrics(out)),
         cpu_seconds=cpu_seconds,
+        ray_seconds=clock.ray_seconds,
         longest_stall_seconds=world.longest_stall,
         faults=count_faults(scenario, out, learning.trained),
     )
