@@ -9,7 +9,7 @@ import multiprocessing
 import resource
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
 
 import psutil
@@ -23,19 +23,31 @@ MOST_GROWTH = 1.25
 LEAST_USED = 0.9
 
 
-def measured(scenario: Scenario) -> Result:
+def measured(scenario: Scenario, out: Path) -> Result:
     """In a process that has done nothing else."""
-    resource.setrlimit(resource.RLIMIT_DATA, (GUARD_MIB << 20,) * 2)
     before = psutil.Process().memory_info().rss / 2**20
-    with tempfile.TemporaryDirectory(prefix="envfarm-simulation-") as scratch:
-        result = simulate(scenario, Path(scratch, "run"))
+    result = simulate(scenario, out)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
     return result.model_copy(update={"memory_mib": peak - before})
 
 
+def guarded(scenario: Scenario) -> Result:
+    """From outside, as a process whose allocations fail under an rlimit can hang."""
+    with (
+        tempfile.TemporaryDirectory(prefix="envfarm-simulation-") as scratch,
+        ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool,
+    ):
+        future = pool.submit(measured, scenario, Path(scratch, "run"))
+        [child] = psutil.Process().children()
+        while wait([future], timeout=0.5).not_done:
+            if (mib := child.memory_info().rss >> 20) > GUARD_MIB:
+                child.kill()
+                sys.exit(f"stopped at {mib} MiB, over the guard of {GUARD_MIB}")
+        return future.result()
+
+
 def run(scenario: Scenario) -> Result:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-        result = process.submit(measured, scenario).result()
+    result = guarded(scenario)
     full = "never" if result.full_seconds is None else f"after {result.full_seconds:.0f} s"
     print(
         f"     {scenario.hosts} hosts, {result.episodes:,} episodes in {result.run_seconds:.0f} s:"
