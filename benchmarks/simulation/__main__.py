@@ -1,53 +1,23 @@
 """A burst to 100,000 VMs, in virtual time: `python -m benchmarks.simulation [KEY=VALUE]...`.
 
-It runs a tenth of the size and then the full size, each in its own process. With `--once` it runs
-only the size given, and checks no target. The keys are those of `scenario.py`.
+It runs the full size and, as its baseline, a tenth of it. With `--once` it runs only the size
+given, and checks no target. The keys are those of `scenario.py`.
 """
 
 import argparse
-import multiprocessing
-import resource
 import sys
-import tempfile
-from concurrent.futures import ProcessPoolExecutor, wait
-from pathlib import Path
-
-import psutil
+from statistics import fmean
 
 from benchmarks.measure import verdict
-from benchmarks.simulation.run import Result, simulate
+from benchmarks.simulation.processes import alone, side_by_side
+from benchmarks.simulation.run import Result
 from benchmarks.simulation.scenario import Scenario
 
-GUARD_MIB = 6144
 MOST_GROWTH = 1.25
 LEAST_USED = 0.9
 
 
-def measured(scenario: Scenario, out: Path) -> Result:
-    """In a process that has done nothing else."""
-    before = psutil.Process().memory_info().rss / 2**20
-    result = simulate(scenario, out)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
-    return result.model_copy(update={"memory_mib": peak - before})
-
-
-def guarded(scenario: Scenario) -> Result:
-    """From outside, as a process whose allocations fail under an rlimit can hang."""
-    with (
-        tempfile.TemporaryDirectory(prefix="envfarm-simulation-") as scratch,
-        ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool,
-    ):
-        future = pool.submit(measured, scenario, Path(scratch, "run"))
-        [child] = psutil.Process().children()
-        while wait([future], timeout=0.5).not_done:
-            if (mib := child.memory_info().rss >> 20) > GUARD_MIB:
-                child.kill()
-                sys.exit(f"stopped at {mib} MiB, over the guard of {GUARD_MIB}")
-        return future.result()
-
-
-def run(scenario: Scenario) -> Result:
-    result = guarded(scenario)
+def show(scenario: Scenario, result: Result) -> None:
     full = "never" if result.full_seconds is None else f"after {result.full_seconds:.0f} s"
     print(
         f"     {scenario.hosts} hosts, {result.episodes:,} episodes in {result.run_seconds:.0f} s:"
@@ -62,7 +32,6 @@ def run(scenario: Scenario) -> Result:
         f" {result.memory_mib:.0f} MiB, longest stall {result.longest_stall_seconds:.1f} s",
         flush=True,
     )
-    return result
 
 
 def main() -> bool:
@@ -72,15 +41,21 @@ def main() -> bool:
     options = parser.parse_args()
     scenario = Scenario.model_validate(dict(each.partition("=")[::2] for each in options.settings))
     if options.once:
-        return _is_sound(scenario, run(scenario))
-    small = run(scenario.model_copy(update={"hosts": max(scenario.hosts // 10, 1)}))
-    large = run(scenario)
+        show(scenario, result := alone(scenario))
+        return _is_sound(scenario, result)
+    tenth = scenario.model_copy(update={"hosts": max(scenario.hosts // 10, 1)})
+    baselines, large = side_by_side(tenth, scenario)
+    seconds = [each.cpu_seconds for each in baselines]
+    small = baselines[0].model_copy(update={"cpu_seconds": fmean(seconds)})
+    show(tenth, small)
+    print(f"       CPU is the mean of {len(seconds)}: {min(seconds):.1f} to {max(seconds):.1f} s")
+    show(scenario, large)
     used = large.utilisation_with_work
     work = large.episodes / small.episodes
     cpu = large.cpu_seconds / small.cpu_seconds / work
     memory = large.memory_mib / small.memory_mib / work
     verdicts = [
-        _is_sound(scenario, small, large),
+        _is_sound(scenario, *baselines, large),
         verdict(f"a burst to {scenario.vms:,} VMs", large.full_seconds is not None),
         verdict(f"{used:.2f} in use while there is work, target {LEAST_USED}", used >= LEAST_USED),
         verdict(f"{cpu:.2f} times the CPU an episode, target {MOST_GROWTH}", cpu <= MOST_GROWTH),
