@@ -40,9 +40,9 @@ class Visitor:
                 async with farm.restore(snapshot) as vm:
                     return (await vm.exec(command, timeout=120)).stdout.decode()
 
-    async def solve(self, shipment):
+    async def solve(self, shipment, backend="auto"):
         task = await self.address.receive(shipment)
-        async with await self.address.open_farm(FarmConfig()) as farm:
+        async with await self.address.open_farm(FarmConfig(backend=backend)) as farm:
             group = await run_group(farm, task, OraclePolicy(), errors={"retries": 0})
         return group.episodes[0]
 

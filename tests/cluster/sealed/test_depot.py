@@ -27,6 +27,7 @@ from envfarm.errors import FarmError, InputError
 from envfarm.farm.images import get_image
 from envfarm.farm.runtime import get_kernel
 from envfarm.paths import home
+from foreign.test_swe_runs import Repository, bench_row, without_an_image
 from support import (
     ADD_TEST,
     ROOT,
@@ -263,6 +264,21 @@ async def test_tasks_work_where_the_controllers_paths_do_not(nodes, tmp_path):
 
         plain = await depot.send_task(add_task())
         assert len(pickle.dumps(plain)) - len(pickle.dumps(plain.task)) < 1500
+
+
+async def test_a_swe_bench_row_works_on_sandboxes_by_the_controllers_image_map(
+    nodes, tmp_path, monkeypatch
+):
+    (root := tmp_path / "repository").mkdir()
+    row = without_an_image(repository := Repository(root), tmp_path, bench_row(repository))
+    task = row.model_copy(update={"image": "swebench/calc:latest"})
+    write_files(tmp_path, {"images.toml": '[images]\n"swebench/*" = "python"'})
+    monkeypatch.setenv("ENVFARM_IMAGE_MAP", str(tmp_path / "images.toml"))
+    async with depot_with(nodes, None) as (depot, (_, first, second, _)):
+        shipment = await depot.send_task(task)
+        (tmp_path / "images.toml").unlink()
+        for host in (first, second):
+            assert (await call(host.solve.remote(shipment, "process"))).reward == 1
 
 
 async def test_damage_and_an_outage_cost_no_reward(nodes, s3, server):
