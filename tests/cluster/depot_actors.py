@@ -28,22 +28,22 @@ class Visitor:
     def __init__(self, address):
         self.address = address
 
-    async def look(self, shipment, command, backend="auto", cpu=None):
+    async def look(self, shipment, command, cpu=None):
         """The command's output in a clone of the task's snapshot, with its agent."""
         task = await self.address.receive(shipment)
         identity = (lambda _: [cpu]) if cpu else Architecture.cpu_identity
         with patch.object(Architecture, "cpu_identity", identity):
-            async with await self.address.open_farm(FarmConfig(backend=backend)) as farm:
+            async with await self.address.open_farm(FarmConfig()) as farm:
                 snapshot = await farm.snapshot(task)
                 if task.agent:
                     snapshot = await farm.with_agent(snapshot, task.agent.image)
                 async with farm.restore(snapshot) as vm:
                     return (await vm.exec(command, timeout=120)).stdout.decode()
 
-    async def solve(self, shipment, backend="auto"):
+    async def solve(self, shipment):
         task = await self.address.receive(shipment)
-        async with await self.address.open_farm(FarmConfig(backend=backend)) as farm:
-            group = await run_group(farm, task, OraclePolicy(), errors={"retries": 0})
+        async with await self.address.open_farm(FarmConfig()) as farm:
+            group = await run_group(farm, task, OraclePolicy("", None), errors={"retries": 0})
         return group.episodes[0]
 
     async def parts(self, shipment):
@@ -80,7 +80,7 @@ class Visitor:
             with store.reading(item) as file:
                 return item.version, file.read() == bytes(range(256)) * 80_000
 
-        return await asyncio.to_thread(read, Store(await self.address.reach(url)))
+        return await asyncio.to_thread(read, Store(await self.address.reach(url), waits=[1]))
 
     async def variable(self, name):
         return os.environ.get(name)

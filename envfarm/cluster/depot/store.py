@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from envfarm.cluster.depot import credentials
 from envfarm.errors import FarmError
 from envfarm.store_keys import hide_keys
 
@@ -20,6 +21,8 @@ LAYOUT = "v1"
 WAITS: Sequence[float] = (0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0)
 _CALL_SECONDS = 120.0
 _MOST_CALLS = 8
+
+_kept: dict[tuple[str, str], tuple[Any, str]] = {}
 
 
 class StoreFault(FarmError):
@@ -84,11 +87,26 @@ class Store:
         try:
             fs, root = self._idle.pop()
         except IndexError:
-            # A cached instance would keep its broken connection.
-            fs, root = fsspec.url_to_fs(self.url, skip_instance_cache=True)
+            fs, root = _connect(self.url)
         result = call(fs, f"{root.rstrip('/')}/{LAYOUT}/{name}")
         self._idle.append((fs, root))
         return result
+
+
+def _connect(url: str) -> tuple[Any, str]:
+    """An async backend serves many threads and reconnects by itself, so it is kept for good.
+
+    If s3fs were collected, it would close its client on whichever loop is running, and fail aloud.
+    """
+    key = url, repr(credentials.gather([url]))
+    if key in _kept:
+        return _kept[key]
+    # fsspec's own cache would keep a broken connection, or an old login.
+    fs, root = fsspec.url_to_fs(url, skip_instance_cache=True)
+    if not fs.async_impl:
+        return fs, root
+    fs.dircache.use_listings_cache = False
+    return _kept.setdefault(key, (fs, root))
 
 
 def _replace(fs: Any, path: str, data: bytes) -> None:

@@ -1,6 +1,7 @@
 """Real nodes with empty caches and no network, real VMs, and a real S3 server."""
 
 import asyncio
+import gc
 import os
 import pickle
 import re
@@ -40,7 +41,7 @@ from support import (
 )
 from trainer.tiny import save_model
 
-pytestmark = [pytest.mark.vm, pytest.mark.timeout(1500)]
+pytestmark = pytest.mark.timeout(1500)
 
 TOKEN = "head -c 12 /dev/urandom | base64 > /token"
 SITE = """
@@ -54,6 +55,10 @@ graders = [
 ]
 """
 CONNECT = "exec 3<>/dev/tcp/127.0.0.1/80"
+BUILT = """
+image = "Dockerfile"
+graders = [{ type = "command", command = "read word </made && test $word = it" }]
+"""
 TRAINING = """
 tasks = "add"
 policy = "hf:./model"
@@ -102,7 +107,7 @@ def s3(server, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}:{seaweed.CLIENT}")
     for name, value in seaweed.ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
-    files = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
+    files = fsspec.filesystem("s3", use_listings_cache=False)
     files.mkdir(bucket := f"bucket-{secrets.token_hex(4)}")
     return files, f"s3://{bucket}/envfarm"
 
@@ -129,8 +134,17 @@ async def depot_with(nodes, store, **keys):
 
 
 def stored(s3, kind):
+    """All but the parts. SeaweedFS also lists a folder that has been emptied."""
     files, url = s3
-    return [path for path in files.find(f"{url}/v1/{kind}") if not path.endswith(".zst")]
+    found = files.find(f"{url}/v1/{kind}")
+    return [path for path in found if f"/v1/{kind}/" in path and not path.endswith(".zst")]
+
+
+def only_a_shell():
+    """A Dockerfile and its files. It builds with no network."""
+    libraries = re.findall(r"/\S+", subprocess.check_output(["ldd", "/bin/sh"], text=True))
+    files = {f"root{path}": Path(path).read_bytes() for path in ("/bin/sh", *libraries)}
+    return files | {"Dockerfile": "FROM scratch\nCOPY --chmod=755 root /\nRUN echo it >/made"}
 
 
 def start_run(folder, cluster, s3, *flags):
@@ -145,14 +159,13 @@ def test_a_whole_run_on_two_nodes_through_s3(cluster, s3, tmp_path):
         "task.toml": SITE.format(unique=unique, connect=CONNECT, folder=tmp_path),
         "solution/get.sh": f"{CONNECT}\nprintf 'GET /\\r\\n\\r\\n' >&3\ncat <&3\n",
     }
-    # Each host is held in one of these two, so both need their snapshot.
-    for name in ("a-site", "b-site"):
+    # One host is sent at most two, and is held in the first. So both need their snapshot.
+    for name in ("a-site", "b-site", "c-site"):
         write_files(tasks / name, site | {"instruction.md": f"Fetch {name}."})
     add_task_folder(tasks / "pytest", 'graders = [{ type = "pytest" }]')
     write_files(tasks / "pytest", {"tests/test_calc.py": ADD_TEST})
-    check = 'graders = [{ type = "cases", command = "cat /made", cases = [{ expect = "it" }] }]'
-    add_task_folder(tasks / "dockerfile", f'image = "Dockerfile"\n{check}')
-    write_files(tasks / "dockerfile", {"Dockerfile": "FROM envfarm/python\nRUN echo it > /made"})
+    add_task_folder(tasks / "dockerfile", BUILT)
+    write_files(tasks / "dockerfile", only_a_shell())
     shutil.copytree(ROOT / "examples/harbor/tasks/top-word", tasks / "harbor")
 
     flags = ["--tasks=tasks", "--policy=oracle", "--group-size=2", "--set=concurrency=2"]
@@ -228,7 +241,7 @@ async def test_one_host_of_each_type_runs_the_set_up(nodes, s3):
         assert await call(late.look.remote(shipment, "cat /token")) == token != ""
         assert await call(other.look.remote(shipment, "cat /token", cpu="other")) not in (token, "")
 
-        seen = await call(late.look.remote(shipment, "env; cat /proc/*/environ", "process"))
+        seen = await call(late.look.remote(shipment, "env; cat /proc/*/environ"))
         assert "PATH" in seen and seaweed.SECRET not in seen
         assert await call(late.variable.remote("AWS_SECRET_ACCESS_KEY")) == seaweed.SECRET
         assert seaweed.SECRET not in repr(depot.address) + repr(shipment)
@@ -266,19 +279,16 @@ async def test_tasks_work_where_the_controllers_paths_do_not(nodes, tmp_path):
         assert len(pickle.dumps(plain)) - len(pickle.dumps(plain.task)) < 1500
 
 
-async def test_a_swe_bench_row_works_on_sandboxes_by_the_controllers_image_map(
-    nodes, tmp_path, monkeypatch
-):
+async def test_a_swe_bench_row_works_by_the_controllers_image_map(nodes, tmp_path, monkeypatch):
     (root := tmp_path / "repository").mkdir()
     row = without_an_image(repository := Repository(root), tmp_path, bench_row(repository))
     task = row.model_copy(update={"image": "swebench/calc:latest"})
     write_files(tmp_path, {"images.toml": '[images]\n"swebench/*" = "python"'})
     monkeypatch.setenv("ENVFARM_IMAGE_MAP", str(tmp_path / "images.toml"))
-    async with depot_with(nodes, None) as (depot, (_, first, second, _)):
+    async with depot_with(nodes, None) as (depot, (_, host, *_)):
         shipment = await depot.send_task(task)
         (tmp_path / "images.toml").unlink()
-        for host in (first, second):
-            assert (await call(host.solve.remote(shipment, "process"))).reward == 1
+        assert (await call(host.solve.remote(shipment))).reward == 1
 
 
 async def test_damage_and_an_outage_cost_no_reward(nodes, s3, server):
@@ -327,7 +337,7 @@ async def test_folders_and_weights_travel_both_ways(nodes, store, tmp_path):
         for folder in node.home.glob("checkpoint-*"):
             shutil.rmtree(folder)
     if store:
-        files, root = fsspec.url_to_fs(store, skip_instance_cache=True)
+        files, root = fsspec.url_to_fs(store, use_listings_cache=False)
         assert [path for path in files.find(root) if "/v1/runs/" in path] == []
 
 
@@ -338,6 +348,14 @@ async def test_a_folder_that_a_node_does_not_share_is_named(nodes, tmp_path):
         shutil.rmtree(tmp_path / "store/v1/runs")
         with pytest.raises(FarmError, match="must be mounted at the same path on every node"):
             await call(far.check.remote())
+
+
+async def test_a_store_that_is_dropped_logs_nothing(s3, caplog):
+    await check_store(s3[1])
+    for _ in range(3):
+        gc.collect()
+        await asyncio.sleep(0.5)
+    assert caplog.text == ""
 
 
 @pytest.mark.parametrize(
