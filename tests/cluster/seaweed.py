@@ -4,6 +4,7 @@ It opens several ports, so it runs only in the sealed tests' namespace. `install
 """
 
 import json
+import secrets
 import shutil
 import socket
 import subprocess
@@ -17,7 +18,8 @@ from deltas.servers import CACHE
 from support import wait_for
 
 SERVER, CLIENT = CACHE / "seaweedfs", CACHE / f"s3fs-{fsspec.__version__}"
-KEY, SECRET = "AKIDOFTHETESTS", "the-secret-of-the-tests-store"
+# Tests search the nodes for it, and this file reaches them with a plugin's code.
+KEY, SECRET = "AKIDOFTHETESTS", secrets.token_hex(20)
 PORT = 8333
 ENVIRONMENT = {
     "AWS_ENDPOINT_URL": f"http://127.0.0.1:{PORT}",
