@@ -25,6 +25,8 @@ _REPORTS_A_SECOND = 100
 # Before a node that is still there gets a new host. It grows while none does any work.
 _FIRST_PAUSE_SECONDS, _PAUSE_IF_BROKEN_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 60.0, 600.0
 _DRAIN_GLANCE_SECONDS = 0.25
+# Ray tries for ever to start a worker that cannot start.
+_WORKER_SECONDS = 60.0
 
 
 @dataclass
@@ -63,8 +65,8 @@ class Membership:
             )
 
         async def check(node: Node) -> None:
-            with suppress(ActorLost, TimeoutError):
-                await asyncio.wait_for(self._check(node), self._session.config.lease_seconds)
+            with suppress(ActorLost):
+                await self._check(node)
 
         await concurrently(check(node) for node in nodes if not node.is_draining)
 
@@ -96,9 +98,14 @@ class Membership:
         return max(1.0, len(self._members) / _REPORTS_A_SECOND)
 
     async def _check(self, node: Node) -> None:
-        if node.id not in self._checked:
-            await self._session.check_node(node)
-            self._checked.add(node.id)
+        if node.id in self._checked:
+            return
+        try:
+            await asyncio.wait_for(self._session.check_node(node), _WORKER_SECONDS)
+        except TimeoutError:
+            cause = f"Ray started no process there in {_WORKER_SECONDS:g} s"
+            raise ActorLost(f"{cause}; see raylet.err in that node's Ray logs") from None
+        self._checked.add(node.id)
 
     async def _tend(self, member: _Member) -> None:
         for life in count(1):

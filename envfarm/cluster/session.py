@@ -72,9 +72,8 @@ class Session:
         theirs, ours = await call(task.remote()), metadata.version("envfarm")
         if theirs != ours:
             has = f"has envfarm {theirs}" if theirs else "has no envfarm"
-            raise InputError(
-                f"node {node.name} {has}; install 'envfarm[cluster]=={ours}' beside its Ray"
-            )
+            fix = f"install envfarm {ours}, with its cluster extra, beside its Ray"
+            raise InputError(f"node {node.name} {has}; {fix}")
 
     def spawn(
         self,

@@ -28,7 +28,7 @@ class Draft:
     whole: Reply
     """All that was sampled. That is more than the response has if a stop string cut it."""
     keep: Callable[[], None]
-    tokens: int = 0
+    tokens: int
     """The thread's, once it is kept."""
 
 

@@ -52,7 +52,7 @@ class _Thread:
         if isinstance(line := await line() if callable(line) else line, Exception):
             raise line
         reply = Reply(text=line, sampled_tokens=1)
-        return Draft(Response(reply, [], "stop", 1), reply, lambda: None)
+        return Draft(Response(reply, [], "stop", 1), reply, lambda: None, 0)
 
     def segments(self):
         return []

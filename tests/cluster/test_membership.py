@@ -3,6 +3,8 @@
 import asyncio
 from types import SimpleNamespace
 
+import pytest
+
 from cluster.pooling import Session, at_once, for_ever
 from envfarm.cluster.calls import ActorLost
 from envfarm.cluster.host import Report
@@ -14,6 +16,7 @@ from envfarm.config import RunConfig
 from envfarm.controller.activity import Activity
 from envfarm.controller.group import GroupRequest
 from envfarm.episode import Episode, Group, Status
+from envfarm.errors import FarmError
 from envfarm.farm.farm import Census
 from support import add_task
 
@@ -48,6 +51,23 @@ async def test_a_host_that_outlives_a_broken_call_is_replaced(monkeypatch):
         group = await runner.run_group(GroupRequest(id="group", task=add_task(), size=1))
         assert group.episodes[0].reward == 1
         assert [handle.killed.done() for handle in session.handles] == [True, False]
+    finally:
+        keeping.cancel()
+        await asyncio.wait([keeping])
+
+
+async def test_a_node_on_which_ray_starts_no_worker_fails_the_run(monkeypatch):
+    monkeypatch.setattr("envfarm.cluster.membership._WORKER_SECONDS", 0.01)
+    config = RunConfig(tasks="-", policy="noop", cluster={"address": "127.0.0.1:6379"})
+    session = Session()
+    session.config, session.check_node = config.cluster, for_ever
+    outfit, runner = Outfit(config, session), ClusterRunner(config)
+    members = Membership(outfit, runner, Readings(Activity()), lambda backend: None)
+    await members.check_nodes()
+    keeping = asyncio.create_task(members.keep())
+    try:
+        with pytest.raises(FarmError, match=r"Ray started no process there .* raylet\.err"):
+            await asyncio.wait_for(members.first_host(), 30)
     finally:
         keeping.cancel()
         await asyncio.wait([keeping])

@@ -83,6 +83,15 @@ async def test_one_pools_refusal_does_not_empty_the_store_for_the_rest(rig):
     assert rig.versions == {"a": 1, "b": 0} and rig.trainer.published == 1
 
 
+async def test_a_pool_whose_event_loop_is_stuck_is_replaced(rig, monkeypatch):
+    monkeypatch.setattr("envfarm.cluster.pools.keeper.RELEASE_SECONDS", 0.01)
+    await rig.start(trains=True)
+    rig.copy().thinking = rig.link().actor.actor.report = for_ever
+    rig.session.config = rig.session.config.model_copy(update={"lease_seconds": 0.5})
+    assert await asyncio.wait_for(rig.sample(), 30) == {0}
+    assert rig.host.given[0] == "main" and rig.host.given[-1] == "main#2"
+
+
 @pytest.mark.parametrize("how", ["killed", "engines down"])
 async def test_a_lost_pool_is_replaced_and_its_group_runs_again(rig, how):
     await rig.start(trains=True)

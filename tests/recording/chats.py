@@ -92,7 +92,7 @@ class _Thread:
         def keep():
             self.tokens = used + reply.sampled_tokens
 
-        return Draft(Response(reply, ids, "stop", used), reply, keep)
+        return Draft(Response(reply, ids, "stop", used), reply, keep, used + reply.sampled_tokens)
 
     def segments(self):
         return []

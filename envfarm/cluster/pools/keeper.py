@@ -147,10 +147,16 @@ class Keeper:
             scores = await self.board.score(*await call(actor.canary.remote(scores)))
 
     async def _listen(self, pool: PoolHandle) -> NoReturn:
+        """Its lease says only that its process lives. An answer says that its event loop does."""
         while True:
             await asyncio.sleep(REPORT_SECONDS)
-            if down := (await self._hear(pool)).down:
-                raise PolicyDown(down)
+            seconds = self.session.config.lease_seconds
+            try:
+                report = await asyncio.wait_for(self._hear(pool), seconds)
+            except TimeoutError:
+                raise ActorLost(f"it has not answered for {seconds:g} s") from None
+            if report.down:
+                raise PolicyDown(report.down)
             # The runner takes a pool out if a host cannot reach it, which may have been a blip.
             if self.version is not None:
                 self.runner.set_pool(pool, self.version)
