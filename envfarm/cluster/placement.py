@@ -45,6 +45,16 @@ class _Host:
     """Those of its jobs."""
 
 
+@dataclass(slots=True)
+class _Spread:
+    """New weights on their way round. The first pool to have them must not get all their groups."""
+
+    older: int
+    coming: set[str]
+    """The pools that were up to date until now, whose share of those groups is held back."""
+    started: int = 0
+
+
 class Placement:
     def __init__(self, concurrency: int) -> None:
         self.needs_pool = False
@@ -59,6 +69,7 @@ class Placement:
         # By version, of which the staleness bound keeps few in use.
         self._pools: defaultdict[int, Ranking[str]] = defaultdict(Ranking)
         self._waiting: defaultdict[int, Ranking[Job]] = defaultdict(Ranking)
+        self._spread = _Spread(0, set())
 
     @property
     def hosts(self) -> int:
@@ -102,12 +113,21 @@ class Placement:
         self._hosts.pop(name, None)
         return jobs
 
-    def set_pool(self, name: str, version: int) -> None:
+    def set_pool(self, name: str, version: int) -> bool:
+        """True if groups are now held back for other pools, until `end_spread` at the latest."""
+        newest = max(self._pools, default=version)
+        if is_first := version > newest and name in self._pool_versions:
+            self._spread = _Spread(newest, set(self._pools[newest]))
         self.remove_pool(name)
         self._pool_versions[name] = version
         self._pools[version].put(name, self._pool_loads[name])
+        return is_first and bool(self._spread.coming)
+
+    def end_spread(self) -> None:
+        self._spread.coming.clear()
 
     def remove_pool(self, name: str) -> None:
+        self._spread.coming.discard(name)
         if (version := self._pool_versions.pop(name, None)) is not None:
             self._pools[version].discard(name)
             if not self._pools[version]:
@@ -139,6 +159,7 @@ class Placement:
             job.host, job.pool = self._host_for(job), self._pool_for(job)
             self._charge(job, job.host, 1)
             self._remember(job.snapshot, job.host)
+            self._spread.started += job.version > self._spread.older
             yield job
 
     def lack(self) -> Lack | None:
@@ -150,6 +171,13 @@ class Placement:
     def _is_served(self, version: int) -> bool:
         return not self.needs_pool or any(held >= version for held in self._pools)
 
+    def _is_held_back(self, version: int) -> bool:
+        spread = self._spread
+        if not spread.coming or version <= spread.older:
+            return False
+        ready = sum(len(pools) for held, pools in self._pools.items() if held >= version)
+        return spread.started * len(spread.coming) >= len(self._waiting[version]) * ready
+
     def _has_room(self) -> bool:
         """It is counted over all hosts, so that a full cluster still has a choice of them."""
         return bool(self._open) and (
@@ -158,7 +186,11 @@ class Placement:
         )
 
     def _most_urgent(self) -> Job | None:
-        heads = (queue.first() for v, queue in self._waiting.items() if self._is_served(v))
+        heads = (
+            queue.first()
+            for version, queue in self._waiting.items()
+            if self._is_served(version) and not self._is_held_back(version)
+        )
         return min(heads, key=lambda job: (job.due, job.number), default=None)
 
     def _host_for(self, job: Job) -> str:

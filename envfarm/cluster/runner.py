@@ -26,6 +26,8 @@ _Loss = Literal["host", "pool"]
 MOST_LOSSES: dict[_Loss, int] = {"host": 5, "pool": 10}
 # So that a short break in the way to the only pool does not use up a group's tries.
 _POOL_PAUSE_SECONDS = 2.0
+# How long after the first a pool may get new weights, and still have its share of their groups.
+SPREAD_SECONDS = 5.0
 
 
 class ClusterStatus(NamedTuple):
@@ -76,6 +78,7 @@ class ClusterRunner:
         self._totals: Counter[str] = Counter()
         self._lack: Lack | None = None
         self._deadline: asyncio.TimerHandle | None = None
+        self._spread_ends: asyncio.TimerHandle | None = None
         self._failure: Exception | None = None
 
     @property
@@ -134,7 +137,11 @@ class ClusterRunner:
         if (known := self._pools.get(pool.name)) and (known.link, known.version) == (pool, version):
             return
         self._pools[pool.name] = _Pool(pool, version)
-        self._placement.set_pool(pool.name, version)
+        if self._placement.set_pool(pool.name, version):
+            if self._spread_ends:
+                self._spread_ends.cancel()
+            loop = asyncio.get_running_loop()
+            self._spread_ends = loop.call_later(SPREAD_SECONDS, self._end_spread)
         self._assign()
 
     def remove_pool(self, name: str) -> None:
@@ -178,7 +185,7 @@ class ClusterRunner:
             await attempt.ended.wait()
             return self._outcome(attempt)
         except asyncio.CancelledError:
-            # The host has the room back only once the group has ended there.
+            # So that no call outlives its group.
             if attempt.call and attempt.call.cancel():
                 await attempt.ended.wait()
             raise
@@ -236,6 +243,10 @@ class ClusterRunner:
             attempt.ended.set()
 
         attempt.call.add_done_callback(end)
+
+    def _end_spread(self) -> None:
+        self._placement.end_spread()
+        self._assign()
 
     def _end_the_wait(self, lack: Lack) -> None:
         if lack.version is None:

@@ -11,7 +11,7 @@ import pytest
 
 from envfarm.cluster.links import HostLost, PoolLost
 from envfarm.cluster.placement import DEPTH
-from envfarm.cluster.runner import MOST_LOSSES, ClusterRunner
+from envfarm.cluster.runner import MOST_LOSSES, SPREAD_SECONDS, ClusterRunner
 from envfarm.config import RunConfig
 from envfarm.controller.group import GroupRequest
 from envfarm.episode import Episode, Group, Status
@@ -159,6 +159,40 @@ async def test_a_pool_that_lags_gets_only_what_it_may_sample_and_holds_nothing_u
     await asyncio.gather(*groups)
     assert (host.started[-1], now()) == (("0", "old"), 11)
     assert runner.status().pools == {"old": 3, "new": 2}
+
+
+@pytest.mark.parametrize("submits_first", [True, False])
+@in_virtual_time
+async def test_pools_that_get_a_version_one_after_another_share_its_groups(submits_first):
+    runner = runner_of(host := Host("a"), concurrency=100)
+    runner.require_pools()
+    first, *others = pools = [pool(name) for name in "pqrs"]
+    for each in pools:
+        runner.set_pool(each, 0)
+    groups = [submit(runner, n, version=1) for n in range(8 * submits_first)]
+    await asyncio.sleep(1)
+    runner.set_pool(first, 1)
+    groups = groups or [submit(runner, n, version=1) for n in range(8)]
+    for each in others:
+        await asyncio.sleep(1)
+        runner.set_pool(each, 1)
+    await asyncio.gather(*groups)
+    assert Counter(name for _, name in host.started) == dict.fromkeys("pqrs", 2)
+
+
+@in_virtual_time
+async def test_a_pool_that_falls_behind_is_waited_for_once_and_briefly():
+    runner = runner_of(host := Host("a"), concurrency=100)
+    runner.require_pools()
+    runner.set_pool(quick := pool("quick"), 0)
+    runner.set_pool(pool("stuck"), 0)
+    ends = []
+    for version in (1, 2):
+        runner.set_pool(quick, version)
+        await asyncio.gather(*(submit(runner, n, version=version) for n in range(4)))
+        ends.append(now())
+    assert ends == [SPREAD_SECONDS + 10, SPREAD_SECONDS + 20]
+    assert {name for _, name in host.started} == {"quick"}
 
 
 async def deaf(request, pool):
