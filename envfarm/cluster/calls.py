@@ -1,12 +1,15 @@
 """Awaits an actor's answer as if the call were local."""
 
 import asyncio
-from typing import Any
+from collections.abc import Awaitable
+from typing import Any, TypeVar
 
 import ray
 from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from envfarm.errors import EnvfarmError, FarmError
+
+T = TypeVar("T")
 
 
 class ActorLost(FarmError):
@@ -30,6 +33,12 @@ async def call(ref: Any) -> Any:
         raise cause from None
     except RayError as error:
         raise ActorLost(_in_brief(error)) from None
+
+
+async def within(seconds: float | None, work: Awaitable[T]) -> T:
+    """Python 3.11's `wait_for` drops a cancellation that comes with the result, so loops go on."""
+    async with asyncio.timeout(seconds):
+        return await work
 
 
 def _in_brief(error: BaseException) -> str:

@@ -19,6 +19,7 @@ from ray._private.node import Node
 from ray.exceptions import AuthenticationError
 from ray.job_config import JobConfig
 
+from envfarm.cluster.calls import within
 from envfarm.cluster.private_ray import private_ray
 from envfarm.errors import InputError
 
@@ -71,7 +72,7 @@ async def _knock(address: str) -> None:
     answer = b""
     with closing(writer), suppress(OSError):
         writer.write(_HTTP2_PREFACE)
-        answer = await asyncio.wait_for(reader.read(1), _KNOCK_SECONDS)
+        answer = await within(_KNOCK_SECONDS, reader.read(1))
     # Neither gRPC nor TLS answers in text, as Ray's dashboard does.
     if answer >= b" ":
         raise _not_a_head(address)

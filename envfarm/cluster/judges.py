@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
-from envfarm.cluster.calls import ActorLost, call
+from envfarm.cluster.calls import ActorLost, call, within
 from envfarm.cluster.lease import RELEASE_SECONDS
 from envfarm.cluster.session import Session
 from envfarm.cluster.surroundings import REPORT_SECONDS, LogLine, LogTap, Surroundings, log_again
@@ -147,7 +147,7 @@ class Judges:
 
     async def _tend(self) -> None:
         try:
-            is_open = await asyncio.wait_for(self._hear(), self._session.config.lease_seconds)
+            is_open = await within(self._session.config.lease_seconds, self._hear())
         except TimeoutError:
             await self._session.restart(self._actor)
             return

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, TypeVar
 
+from envfarm.cluster.calls import within
 from envfarm.cluster.readings import Readings
 from envfarm.cluster.remote_host import Outfit, RemoteHost
 from envfarm.cluster.runner import ClusterRunner
@@ -101,7 +102,7 @@ class Membership:
         if node.id in self._checked:
             return
         try:
-            await asyncio.wait_for(self._session.check_node(node), _WORKER_SECONDS)
+            await within(_WORKER_SECONDS, self._session.check_node(node))
         except TimeoutError:
             cause = f"Ray started no process there in {_WORKER_SECONDS:g} s"
             raise ActorLost(f"{cause}; see raylet.err in that node's Ray logs") from None
@@ -124,7 +125,7 @@ class Membership:
                 return
             _log.warning("host %s is out: %s", name, fault)
             with suppress(TimeoutError):
-                await asyncio.wait_for(member.leaving.wait(), member.pause)
+                await within(member.pause, member.leaving.wait())
                 return
             member.pause = min(member.pause * 4, _LONGEST_PAUSE_SECONDS)
 
@@ -187,7 +188,7 @@ class Membership:
             self._runner.note_ended(host.name, report.ended)
             await asyncio.sleep(self._period)
             try:
-                report = await asyncio.wait_for(host.report(), seconds)
+                report = await within(seconds, host.report())
             except TimeoutError:
                 raise ActorLost(f"it has not answered for {seconds:g} s") from None
 

@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from envfarm.cluster.calls import ActorLost as ActorLost
 from envfarm.cluster.calls import call as call
+from envfarm.cluster.calls import within
 from envfarm.cluster.driver import driving
 from envfarm.cluster.lease import RELEASE_SECONDS, RENEWALS, Leased, keep_lease
 from envfarm.cluster.plugin_code import PluginCode
@@ -115,7 +116,7 @@ class Session:
             if lease := self._leases.pop(actor, None):
                 lease.cancel()
                 with suppress(ActorLost, TimeoutError):
-                    await asyncio.wait_for(call(actor.end_lease.remote()), RELEASE_SECONDS)
+                    await within(RELEASE_SECONDS, call(actor.end_lease.remote()))
         finally:
             await asyncio.to_thread(ray.kill, actor)
 

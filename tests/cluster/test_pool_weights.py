@@ -39,7 +39,8 @@ async def test_the_trainer_waits_for_no_pool_and_a_group_waits_for_its_version(r
     assert await waiting == {4} and asked == [1, 4]
 
 
-async def test_a_pool_that_is_cut_off_gets_no_work_until_it_has_caught_up(rig, caplog):
+async def test_a_pool_that_is_cut_off_gets_no_work_until_it_has_caught_up(rig, caplog, monkeypatch):
+    monkeypatch.setattr("envfarm.cluster.runner.SPREAD_SECONDS", 0.01)
     await train(rig, "near", "far")
     rig.copy("far").loading = raising(PolicyError("the weight store failed"))
     for version in (1, 2, 3):

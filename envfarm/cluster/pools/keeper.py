@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
-from envfarm.cluster.calls import ActorLost, call
+from envfarm.cluster.calls import ActorLost, call, within
 from envfarm.cluster.depot import DepotAddress
 from envfarm.cluster.lease import RELEASE_SECONDS
 from envfarm.cluster.links import PoolLost
@@ -80,11 +80,11 @@ class Keeper:
             self.runner.remove_pool(name)
             with suppress(ActorLost, TimeoutError):
                 if self.pool:
-                    await asyncio.wait_for(self._hear(self.pool), RELEASE_SECONDS)
+                    await within(RELEASE_SECONDS, self._hear(self.pool))
             self.pool = None
             # One that was never placed has nothing to close.
             with suppress(TimeoutError):
-                await asyncio.wait_for(session.dismiss(actor), None if is_placed else 0.01)
+                await within(None if is_placed else 0.01, session.dismiss(actor))
 
     async def _place(self, actor: Any) -> None:
         async with task_group() as beside:
@@ -152,7 +152,7 @@ class Keeper:
             await asyncio.sleep(REPORT_SECONDS)
             seconds = self.session.config.lease_seconds
             try:
-                report = await asyncio.wait_for(self._hear(pool), seconds)
+                report = await within(seconds, self._hear(pool))
             except TimeoutError:
                 raise ActorLost(f"it has not answered for {seconds:g} s") from None
             if report.down:
