@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, TypeVar
@@ -111,23 +111,25 @@ class Membership:
     async def _tend(self, member: _Member) -> None:
         for life in count(1):
             name = member.node.name + (f"#{life}" if life > 1 else "")
-            try:
-                await self._live(member, name)
-            except EnvfarmError as error:
-                fault = error
-            else:
-                return
-            finally:
-                member.is_starting = False
-            member.has_failed = True
-            kind = InputError if isinstance(fault, InputError) else FarmError
-            if self._give_up_if_none_starts(kind(f"host {name}: {fault}")):
-                return
-            _log.warning("host %s is out: %s", name, fault)
+            # The warning comes first: closing a lost host takes seconds, in which the run may end.
+            async with AsyncExitStack() as closing:
+                try:
+                    await self._live(member, name, closing)
+                    break
+                except EnvfarmError as error:
+                    fault = error
+                finally:
+                    member.is_starting = False
+                member.has_failed = True
+                kind = InputError if isinstance(fault, InputError) else FarmError
+                if self._give_up_if_none_starts(kind(f"host {name}: {fault}")):
+                    return
+                _log.warning("host %s is out: %s", name, fault)
             with suppress(TimeoutError):
                 await within(member.pause, member.leaving.wait())
                 return
             member.pause = min(member.pause * 4, _LONGEST_PAUSE_SECONDS)
+        _log.info("host %s has drained", name)
 
     def _give_up_if_none_starts(self, error: EnvfarmError) -> bool:
         members = self._members.values()
@@ -136,10 +138,11 @@ class Membership:
         self._first.set_exception(error)
         return True
 
-    async def _live(self, member: _Member, name: str) -> None:
+    async def _live(self, member: _Member, name: str, closing: AsyncExitStack) -> None:
         """Returns when the node has drained, and raises for any other end."""
         await self._check(member.node)
         host = RemoteHost(self._outfit, member.node, name)
+        closing.push_async_callback(host.close)
         checked = CheckedHost(host, self._peers)
         try:
             await _first_of(
@@ -156,8 +159,6 @@ class Membership:
             self._peers.up.pop(name, None)
             self._runner.remove_host(name)
             self._readings.forget(name)
-            await host.close()
-        _log.info("host %s has drained", name)
 
     async def _serve(self, member: _Member, host: RemoteHost, checked: CheckedHost) -> None:
         if backend := await _first_of(host.open(), _wait(member.leaving)):

@@ -21,8 +21,10 @@ from envfarm.farm.farm import Census
 from support import add_task
 
 
-async def test_a_host_that_outlives_a_broken_call_is_replaced(monkeypatch):
-    session = Session()
+async def test_a_host_that_outlives_a_broken_call_is_replaced(monkeypatch, caplog):
+    session, said_at_closing = Session(), []
+    dismiss = session.dismiss
+    session.dismiss = lambda actor: said_at_closing.append(caplog.text) or dismiss(actor)
 
     class Host:
         equip = at_once
@@ -51,6 +53,7 @@ async def test_a_host_that_outlives_a_broken_call_is_replaced(monkeypatch):
         group = await runner.run_group(GroupRequest(id="group", task=add_task(), size=1))
         assert group.episodes[0].reward == 1
         assert [handle.killed.done() for handle in session.handles] == [True, False]
+        assert "is out: it cannot be reached" in said_at_closing[0]
     finally:
         keeping.cancel()
         await asyncio.wait([keeping])
