@@ -41,6 +41,7 @@ EVALUATE = ["run", "--tasks", "add", "--policy"]
     ],
     ids=lambda value: " ".join(value[-2:]) if isinstance(value, list) else "",
 )
+@pytest.mark.heavy
 def test_it_is_refused_and_nothing_is_touched(tmp_path, arguments, message):
     add_task_folder(tmp_path / "add")
     add_task_folder(tmp_path / "typo", ADD_TOML + "wieght = 2")
