@@ -1,12 +1,18 @@
 """The settings of the `vllm:` and `sglang:` policies."""
 
 from typing import Annotated
+from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
 from envfarm.config.base import Name, Positive, Table
 
 _Seconds = Annotated[float, Field(gt=0, le=86400)]
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+def are_local(urls: list[str]) -> bool:
+    return all(urlsplit(url).hostname in _LOOPBACK for url in urls)
 
 
 class EngineConfig(Table):

@@ -1,9 +1,9 @@
 """What the run asks of all its pools, and a way to wait for any of it, or of them, to change."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from envfarm.episode import Segment
@@ -11,6 +11,7 @@ from envfarm.errors import InputError
 from envfarm.policy.learning import EngineScorer
 from envfarm.policy.protocol import Feed
 from envfarm.policy.service import Spending
+from envfarm.policy.watched import Watched
 
 # An engine serves nothing while it waits for its canary, and a step may take minutes.
 _SCORING_SECONDS = 10.0
@@ -24,25 +25,13 @@ class Wanted(NamedTuple):
 
 
 @dataclass
-class Board:
+class Board(Watched):
     wanted: Wanted | None = None
     is_awaited: bool = False
     """The trainer stays at that version until a pool has it."""
     feed: Feed | None = None
     scorer: EngineScorer | None = None
     spent: Spending | None = None
-    _changed: asyncio.Event = field(default_factory=asyncio.Event)
-
-    def notify(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-    async def until(self, condition: Callable[[], object], seconds: float | None = None) -> None:
-        """Or until the time is up."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while not condition():
-                    await self._changed.wait()
 
     def agree_on(self, feed: Feed | None) -> None:
         self.feed = self.feed or feed

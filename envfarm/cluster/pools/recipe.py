@@ -7,11 +7,11 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, cast
-from urllib.parse import urlsplit
 
 from envfarm.cluster.depot import Depot, Parcel
 from envfarm.cluster.surroundings import Surroundings
 from envfarm.config import RunConfig, Sampling
+from envfarm.config.engine import are_local
 from envfarm.errors import InputError
 from envfarm.policy.hub import SMALL_FILES, model_folder
 from envfarm.policy.loading import split_policy
@@ -20,8 +20,6 @@ from envfarm.policy.service import Spending
 from envfarm.scratch import Scratch
 
 _log = logging.getLogger(__name__)
-
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class Kind(NamedTuple):
@@ -84,7 +82,7 @@ def _refuse_shared_engines(specs: list[str]) -> None:
         url.strip().rstrip("/") for spec in specs for url in spec.partition(":")[2].split(",")
     )
     for url, pools in urls.items():
-        if pools > 1 and "://" in url and urlsplit(url).hostname not in _LOOPBACK:
+        if pools > 1 and "://" in url and not are_local([url]):
             raise InputError(
                 f"cluster.pools: {pools} pools would load weights into the engine at {url};"
                 " give each its own URLs in `policy`"

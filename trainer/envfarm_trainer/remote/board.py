@@ -1,13 +1,13 @@
 """What a run asks of all its engines, and a way to wait for any of it, or of them, to change."""
 
-import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+
+from envfarm.policy.watched import Watched
 
 
 @dataclass
-class Board:
+class Board(Watched):
     model: str | None
     """What each engine must say that it serves. None if the config names the model."""
     version: int = 0
@@ -16,15 +16,3 @@ class Board:
     context_tokens: int | None = None
     """Set once the engines have started. One that joins later must have as much."""
     fatal: Exception | None = None
-    _changed: asyncio.Event = field(default_factory=asyncio.Event)
-
-    def notify(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-    async def changed(self) -> None:
-        await self._changed.wait()
-
-    async def until(self, condition: Callable[[], object]) -> None:
-        while not condition():
-            await self.changed()

@@ -4,9 +4,8 @@ import hashlib
 import shutil
 from itertools import count
 from pathlib import Path
-from urllib.parse import urlsplit
 
-from envfarm.config.engine import EngineConfig
+from envfarm.config.engine import EngineConfig, are_local
 from envfarm.errors import InputError, PolicyError
 from envfarm.scratch import Scratch
 from envfarm_trainer.deltas.checkpoints import rebuild
@@ -16,11 +15,6 @@ from envfarm_trainer.deltas.pieces import take_apart
 from envfarm_trainer.store import Store
 
 _CHECKPOINTS = "checkpoints"
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
-
-
-def are_local(urls: list[str]) -> bool:
-    return all(urlsplit(url).hostname in _LOOPBACK for url in urls)
 
 
 class Mirror:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
 from envfarm.config import Sampling
+from envfarm.config.engine import are_local
 from envfarm.errors import InputError, PolicyDown, PolicyError
 from envfarm.policy.learning import EngineScorer
 from envfarm.policy.protocol import Conversation, Feed, Prompt
@@ -21,7 +22,7 @@ from envfarm_trainer.remote.dialect import Dialect
 from envfarm_trainer.remote.faults import Fault
 from envfarm_trainer.remote.link import Link, parse_urls
 from envfarm_trainer.remote.member import Member
-from envfarm_trainer.remote.mirror import Mirror, are_local
+from envfarm_trainer.remote.mirror import Mirror
 from envfarm_trainer.remote.pool import Pool
 from envfarm_trainer.remote.sampler import RemoteSampler
 from envfarm_trainer.remote.scorer import LateScorer
