@@ -69,7 +69,7 @@ def config_defaults(model, prefix=""):
 
 KEY_PAGES = (
     "running api-policy engines tools objective router-replay feedback weights large-models resume"
-    " tracking agents cluster"
+    " tracking agents cluster speculative scavenging"
 )
 
 

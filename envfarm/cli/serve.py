@@ -36,6 +36,7 @@ def serve(
     from envfarm.formats.config_file import load_config, overrides_from
     from envfarm.runs.newest_weights import whereabouts
     from envfarm.serving import server
+    from envfarm.serving.lineup import OnePolicy
 
     flags = {
         "--policy": ("policy", policy),
@@ -49,7 +50,7 @@ def serve(
     logger.setLevel(logging.INFO)
     logger.addHandler(_Lines())
     raise_soft_limits()  # Each client in the queue holds a descriptor.
-    status = run_until_signal(server.serve(settings, locate, _announce))
+    status = run_until_signal(server.serve(settings, OnePolicy(settings, locate), _announce))
     # That is how a service manager asks for a normal end.
     raise typer.Exit(0 if status == 128 + signal.SIGTERM else status)
 

@@ -65,6 +65,9 @@ class Sampling(Table):
     template: dict[str, JsonValue] = Field(default_factory=dict)
     device: Device = "auto"
     threads: Count | None = None
+    draft: Name | None = None
+    draft_tokens: int = Field(default=4, ge=1, le=64)
+    yield_to: Name | None = None
     api: ApiConfig = ApiConfig()
     engine: EngineConfig = EngineConfig()
 
@@ -96,6 +99,7 @@ class Train(ObjectiveConfig, ReplayConfig, SizeConfig):
     feedback: FeedbackConfig = FeedbackConfig()
     weights: WeightsConfig = WeightsConfig()
     checkpoint_every: Count = 50
+    hand_over: Name | None = None
 
 
 class MixPart(Table):

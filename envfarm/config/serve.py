@@ -6,6 +6,8 @@ from pydantic import Field, field_validator, model_validator
 
 from envfarm.config import RunConfig, Sampling
 from envfarm.config.base import Name, Table
+from envfarm.config.realtime import RealtimeConfig
+from envfarm.config.release import ReleaseConfig
 from envfarm.config.weights import WeightsConfig
 
 
@@ -28,6 +30,8 @@ class ServeConfig(Table):
     policy: str = ""
     sampling: Sampling = Sampling()
     serve: Serve = Serve()
+    release: ReleaseConfig | None = None
+    realtime: RealtimeConfig | None = None
 
     @model_validator(mode="before")
     @classmethod

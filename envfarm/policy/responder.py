@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, runtime_checkable
 
+from envfarm.episode import Segment
 from envfarm.policy.protocol import Reply
 
 Message = dict[str, Any]
@@ -36,6 +37,18 @@ class Decoding:
     seed: int | None = None
     logprobs: int | None = None
     """If set, the answer lists its tokens, each with this many of the likeliest in its place."""
+    prediction: str = ""
+    """Text that much of the answer may repeat. It can change only the speed."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Which choice of which answer a request is for, and what its client said of itself."""
+
+    answer: str = ""
+    choice: int = 0
+    model: str = ""
+    user: str = ""
 
 
 @dataclass(frozen=True)
@@ -49,12 +62,14 @@ class ChatRequest:
     """Whether the answer may hold more than one call."""
     schema: dict[str, Any] | None = None
     """The answer must be JSON of this schema."""
+    origin: Origin = Origin()
 
 
 @dataclass(frozen=True)
 class TextRequest:
     prompt: str | Sequence[int]
     decoding: Decoding = Decoding()
+    origin: Origin = Origin()
 
 
 @dataclass(frozen=True)
@@ -90,6 +105,10 @@ class Response:
     """Of the weights that wrote it, in order."""
     tokens: Sequence[Token] = ()
     """If log-probs were asked for. They start with those of the pieces."""
+    model: str = ""
+    """The one that wrote it, if the server has several."""
+    segment: Segment | None = None
+    """Its exact tokens, if they can be trained on."""
 
 
 class Responder(Protocol):

@@ -22,12 +22,13 @@ _FREE = {
     "": ("concurrency", "farm.*", "errors.*", "keep.*", "limits.reply_seconds", "heldout.every"),
     "tracking.": ("*",),
     "cluster": ("", ".*"),
-    "sampling.": (*_HARDWARE, "batch_size", "cache_mib"),
+    "sampling.": (*_HARDWARE, "batch_size", "cache_mib", "draft", "draft_tokens", "yield_to"),
     "sampling.api.": (*_SERVER, "*_price", "budget_*"),
     "sampling.engine.": ("api_key_env", "folder", "*timeout", "*_seconds", "retries", "canary_*"),
     "models.*.": (*_SERVER, *_HARDWARE),
     "midtrain.": _FIT,
     "train.": (*_FIT, "checkpoint_every", "max_mismatch_kl", "micro_batch_tokens", "weights.*"),
+    "train.hand_over": ("",),
 }
 # Their keys are the user's own, and must not be mistaken for the ones above.
 _OPAQUE = ("extra_body", "template")

@@ -30,8 +30,8 @@ class Answer:
         self._is_chat = isinstance(body, ChatBody)
         self._sent = [_Sent() for _ in range(choices)]
         self._versions: set[int] = set()
-        unique = f"{body.ID_PREFIX}-{secrets.token_hex(16)}"
-        self._head = {"id": unique, "created": int(time.time()), "model": model}
+        self.id = f"{body.ID_PREFIX}-{secrets.token_hex(16)}"
+        self._head = {"id": self.id, "created": int(time.time()), "model": model}
 
     def whole(self, responses: Sequence[Response]) -> Json:
         choices = [self._ending(*each, key="message") for each in enumerate(responses)]
@@ -69,6 +69,8 @@ class Answer:
     def _ending(self, index: int, response: Response, key: str) -> Json:
         reply, sent = response.reply, self._sent[index]
         self._versions.update(response.versions)
+        if response.model:
+            self._head["model"] = response.model
         rest = Piece(
             reply.text[sent.text :],
             reply.reasoning[sent.reasoning :],

@@ -14,7 +14,7 @@ MAX_CHOICES = 128
 
 _TEXT_TOKENS = 16  # OpenAI's default for /v1/completions.
 _WITHOUT_EFFECT = {
-    *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
+    *("metadata", "store", "service_tier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 }
 # Many clients always send these, with the values that change nothing.
@@ -46,6 +46,8 @@ class Body(Shape):
     ID_PREFIX: ClassVar[str]
 
     model: str = ""
+    user: Any = ""
+    safety_identifier: Any = ""
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
@@ -58,6 +60,10 @@ class Body(Shape):
         Field(max_length=16, fail_fast=True),
         BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
     ] = Field(default_factory=list)
+
+    @property
+    def asker(self) -> str:
+        return str(self.user or self.safety_identifier)
 
     @classmethod
     def parse(cls, data: bytes, is_lenient: bool = False) -> Self:

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,13 +14,27 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from envfarm.errors import EnvfarmError
-from envfarm.policy.responder import Completer, Listener, Piece, Refusal, Responder, Response
+from envfarm.policy.responder import (
+    ChatRequest,
+    Completer,
+    Listener,
+    Origin,
+    Piece,
+    Refusal,
+    Responder,
+    Response,
+    TextRequest,
+)
 from envfarm.serving import answers
 from envfarm.serving.answers import Answer, Json
 from envfarm.serving.bodies import ChatBody, TextBody
 
 MAX_BODY_BYTES = 8 << 20
 
+Routes = dict[tuple[str, str], Callable[[bytes], Awaitable[Json] | AsyncGenerator[Json, None]]]
+"""More routes, by method and path. Each takes the body, and gives JSON or a stream of events."""
+
+_Respond = Callable[[Any, Listener | None], Coroutine[Any, Any, Response]]
 _Choice = Callable[[Listener | None], Coroutine[Any, Any, Response]]
 _News = tuple[int, Piece | Response]
 
@@ -33,19 +48,22 @@ class Endpoint:
     def __init__(
         self,
         responder: Responder,
-        model: str,
+        model: str | Callable[[], Sequence[str]],
         *,
         patience: float | None = None,
         guard: Callable[[web.BaseRequest], None] = lambda _: None,
         health: Callable[[], Json] = dict,
+        routes: Routes | None = None,
         is_lenient: bool = False,
     ) -> None:
         """A client has `patience` seconds to send its body, and to take each part of the answer.
 
+        `model` may be a function that names the models on offer, the default first.
         `guard` sees each request before its body is read, and may raise `Refusal`.
         """
         self._responder = responder
-        self._model = model
+        self._models = (lambda: [model]) if isinstance(model, str) else model
+        self._routes = routes or {}
         self._patience = patience
         self._guard = guard
         self._health = health
@@ -70,22 +88,30 @@ class Endpoint:
     async def _route(self, request: web.BaseRequest, stream: web.StreamResponse) -> Json | None:
         """None if the answer was streamed."""
         responder = self._responder
-        card = {"id": self._model, "object": "model", "created": self._started, "owned_by": "user"}
+        card = {"object": "model", "created": self._started, "owned_by": "user"}
+        cards = {f"/v1/models/{name.rstrip('/')}": {"id": name} | card for name in self._models()}
         match request.method, request.path.rstrip("/"):
             case "GET", "/health":
                 return {"status": "ok"} | self._health()
             case "GET", "/v1/models":
-                return {"object": "list", "data": [card]}
-            case "GET", path if path == f"/v1/models/{self._model.rstrip('/')}":
-                return card
+                return {"object": "list", "data": [*cards.values()]}
+            case "GET", path if path in cards:
+                return cards[path]
             case "POST", "/v1/chat/completions":
                 chat = ChatBody.parse(await self._read(request), self._is_lenient)
-                choices = [partial(responder.chat, each) for each in chat.requests()]
-                return await self._answer(request, stream, chat, choices)
+                return await self._answer(request, stream, chat, responder.chat)
             case "POST", "/v1/completions" if isinstance(responder, Completer):
                 text = TextBody.parse(await self._read(request))
-                choices = [partial(responder.complete, each) for each in text.requests()]
-                return await self._answer(request, stream, text, choices)
+                return await self._answer(request, stream, text, responder.complete)
+            case other if other in self._routes:
+                result = self._routes[other](await self._read(request))
+                if not isinstance(result, AsyncGenerator):
+                    return await result
+                async with aclosing(result):
+                    async for event in result:
+                        await self._send_events(request, stream, [event])
+                await self._send(request, stream)
+                return None
         route = f"{request.method} {request.raw_path[:200]!a}"
         raise Refusal(f"no route {route}; try POST /v1/chat/completions", "not_found", status=404)
 
@@ -110,10 +136,17 @@ class Endpoint:
         request: web.BaseRequest,
         stream: web.StreamResponse,
         body: ChatBody | TextBody,
-        choices: Sequence[_Choice],
+        respond: _Respond,
     ) -> Json | None:
         """A stream starts with its first news, so that a refusal can still have its status."""
-        answer, ended = Answer(body, self._model, len(choices)), dict[int, Response]()
+        asked: Sequence[ChatRequest | TextRequest] = body.requests()
+        models = self._models()
+        model = body.model if body.model in models else models[0]
+        answer, ended = Answer(body, model, len(asked)), dict[int, Response]()
+        choices = [
+            partial(respond, replace(each, origin=Origin(answer.id, index, body.model, body.asker)))
+            for index, each in enumerate(asked)
+        ]
         async with aclosing(_news(choices, body.stream)) as batches:
             async for batch in batches:
                 ended |= {index: news for index, news in batch if isinstance(news, Response)}

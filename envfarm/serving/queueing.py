@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Self
 
+from envfarm.config.serve import ServeConfig
 from envfarm.policy.responder import (
     ChatRequest,
     Completer,
@@ -12,6 +14,7 @@ from envfarm.policy.responder import (
     Response,
     TextRequest,
 )
+from envfarm.serving.endpoint import Routes
 
 
 class Queued:
@@ -22,6 +25,16 @@ class Queued:
         self._turn = asyncio.Semaphore(running)
         self.places = running + waiting
         self.taken = 0
+
+    @classmethod
+    def of(cls, inner: Completer, config: ServeConfig) -> Self:
+        return cls(inner, config.sampling.batch_size, config.serve.queue)
+
+    def routes(self) -> Routes:
+        return {}
+
+    def shut_down(self) -> None:
+        """The server is about to wait for its connections to end."""
 
     async def chat(self, request: ChatRequest, listener: Listener | None = None) -> Response:
         async with self._place():

@@ -1,61 +1,43 @@
-"""Joins a policy, a queue, the endpoint and a listening socket, for `envfarm serve`."""
+"""Joins the models, a queue, the endpoint and a listening socket, for `envfarm serve`."""
 
 import asyncio
-import logging
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import NoReturn
 
 from aiohttp import web
 from yarl import URL
 
 from envfarm.config.serve import Serve, ServeConfig
-from envfarm.errors import InputError
-from envfarm.policy.loading import load_servable
 from envfarm.policy.responder import Refusal
-from envfarm.policy.servable import Follower, Whereabouts
 from envfarm.serving import access
+from envfarm.serving.answers import Json
 from envfarm.serving.connections import Connections
-from envfarm.serving.endpoint import Endpoint
+from envfarm.serving.endpoint import Endpoint, Routes
+from envfarm.serving.lineup import Lineup
 from envfarm.serving.queueing import Queued
 
-_log = logging.getLogger("envfarm.serving")
-
-_LOCAL_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.1, 2.0
 # For idle clients, and for those that are to be told that the queue is full.
 _SPARE_CONNECTIONS = 512
 
 
-async def serve(
-    config: ServeConfig,
-    whereabouts: Callable[[], Whereabouts] | None,
-    announce: Callable[[str], None],
-) -> None:
+async def serve(config: ServeConfig, lineup: Lineup, announce: Callable[[str], None]) -> None:
     """Until it is cancelled. Then it lets the requests under way end."""
     settings = config.serve
     key = access.key_for(settings.host)
-    first = whereabouts and whereabouts()
-    policy = load_servable(config.policy, config.sampling)
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(access.listen(settings.host, settings.port))
-        if follower := policy.follower() if first else None:
-            stack.push_async_callback(follower.close)
-        stack.push_async_callback(policy.close)
-        await policy.open()
-        if follower and first:
-            await follower.catch_up(first)
-        queue = Queued(await policy.responder(), config.sampling.batch_size, settings.queue)
+        queue = Queued.of(await lineup.open(stack), config)
 
-        def health() -> dict[str, int]:
-            return {"weight_version": follower.version if follower else 0, "requests": queue.taken}
+        def health() -> Json:
+            return lineup.health() | {"requests": queue.taken}
 
-        async with listening(listener, queue, policy.model, settings, key, health):
+        async with listening(listener, queue, lineup.names, settings, key, health):
             port = listener.getsockname()[1]
-            announce(str(URL.build(scheme="http", host=settings.host, port=port, path="/v1")))
-            if follower and whereabouts and first:
-                await _follow(follower, whereabouts, first)
+            url = str(URL.build(scheme="http", host=settings.host, port=port, path="/v1"))
+            announce(url)
+            await lineup.tend(url)
             await asyncio.Future()
 
 
@@ -63,10 +45,11 @@ async def serve(
 async def listening(
     listener: socket.socket,
     queue: Queued,
-    model: str,
+    model: str | Callable[[], Sequence[str]],
     settings: Serve,
     key: bytes | None,
-    health: Callable[[], dict[str, int]],
+    health: Callable[[], Json],
+    routes: Routes | None = None,
 ) -> AsyncIterator[None]:
     def guard(request: web.BaseRequest) -> None:
         if not (key and request.path == "/health"):  # A load balancer has no key.
@@ -74,8 +57,8 @@ async def listening(
         if not server.is_serving():
             raise Refusal("the server is shutting down", "shutting_down", status=503)
 
-    patience = settings.client_seconds
-    endpoint = Endpoint(queue, model, patience=patience, guard=guard, health=health)
+    patience, routes = settings.client_seconds, queue.routes() | (routes or {})
+    endpoint = Endpoint(queue, model, patience=patience, guard=guard, health=health, routes=routes)
     connections = Connections(endpoint, patience, queue.places + _SPARE_CONNECTIONS)
     create = partial(asyncio.get_running_loop().create_server, backlog=socket.SOMAXCONN)
     server = await create(connections, sock=listener)
@@ -83,22 +66,8 @@ async def listening(
         yield
     finally:
         server.close()
+        queue.shut_down()
         try:
             await connections.drain(settings.drain_seconds)
         finally:
             await connections.close()
-
-
-async def _follow(
-    follower: Follower, whereabouts: Callable[[], Whereabouts], last: Whereabouts
-) -> NoReturn:
-    fault = ""
-    while True:
-        await asyncio.sleep(_REMOTE_POLL_SECONDS if "://" in last.store else _LOCAL_POLL_SECONDS)
-        try:
-            last, fault = await asyncio.to_thread(whereabouts), ""
-        except (InputError, OSError) as error:
-            if not fault:
-                _log.warning("%s; version %d goes on serving", error, follower.version)
-            fault = str(error)
-        await follower.catch_up(last)

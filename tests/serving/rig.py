@@ -13,6 +13,7 @@ from envfarm.config import Train
 from envfarm.config.serve import ServeConfig
 from envfarm.policy.learning import Feed, TrainerSetup
 from envfarm.runs.newest_weights import whereabouts
+from envfarm.serving.lineup import OnePolicy
 from envfarm.serving.server import serve
 from envfarm_trainer.publisher import Publisher
 from envfarm_trainer.trainee import Trainee
@@ -41,7 +42,7 @@ async def served(policy, store=None, sampling=None, **settings):
     config = ServeConfig(policy=policy, sampling={"threads": 1} | (sampling or {}), serve=settings)
     url = asyncio.get_running_loop().create_future()
     locate = store and partial(whereabouts, str(store))
-    serving = asyncio.create_task(serve(config, locate, url.set_result))
+    serving = asyncio.create_task(serve(config, OnePolicy(config, locate), url.set_result))
     try:
         await asyncio.wait([url, serving], return_when=asyncio.FIRST_COMPLETED)
         async with client_for(url.result() if url.done() else serving.result()) as client:

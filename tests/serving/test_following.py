@@ -24,7 +24,7 @@ FOR_ENGINES = Feed("float32", for_engines=True)
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, tmp_path):
     monkeypatch.setenv("ENVFARM_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr("envfarm.serving.server._LOCAL_POLL_SECONDS", 0.01)
+    monkeypatch.setattr("envfarm.serving.lineup._LOCAL_POLL_SECONDS", 0.01)
     monkeypatch.setattr("envfarm_trainer.remote.model._CANARY_REQUESTS", ("Sort it.", "Why so?"))
 
 
@@ -107,7 +107,7 @@ async def test_a_store_may_be_late_damaged_gone_or_begun_again(tiny, tmp_path, c
 
 
 async def test_a_store_at_a_url_is_followed(tiny, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("envfarm.serving.server._REMOTE_POLL_SECONDS", 0.01)
+    monkeypatch.setattr("envfarm.serving.lineup._REMOTE_POLL_SECONDS", 0.01)
     caplog.set_level("INFO", "envfarm")
     versions = Versions(tiny, store := f"memory://{tmp_path.name}")
     await versions.publish(0)

@@ -1,6 +1,6 @@
 """A model that samples: each step is one forward pass, and a token for each turn that is ready."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from math import isfinite
 
 import torch
@@ -38,15 +38,18 @@ class Engine:
         self.routed_layers = len(routers)
         self.vocabulary: int = self._model.config.get_text_config().vocab_size
         self._shut_down = False
+        self.before_layer: Callable[[], None] = lambda: None
+        """It may block, to hold a pass where it is."""
         for module in self._model.modules():
             if isinstance(module, GradientCheckpointingLayer):  # The base of every decoder layer.
-                module.register_forward_pre_hook(self._refuse_after_shut_down)
+                module.register_forward_pre_hook(self._enter_layer)
 
     def shut_down(self) -> None:
         """Ends a running step at its next layer, as Python aborts if it exits during one."""
         self._shut_down = True
 
-    def _refuse_after_shut_down(self, *_: object) -> None:
+    def _enter_layer(self, *_: object) -> None:
+        self.before_layer()
         if self._shut_down:
             raise RuntimeError("the engine is shut down")
 
