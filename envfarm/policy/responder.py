@@ -39,6 +39,10 @@ class Decoding:
     """If set, the answer lists its tokens, each with this many of the likeliest in its place."""
     prediction: str = ""
     """Text that much of the answer may repeat. It can change only the speed."""
+    store: bool = True
+    """The client lets a server that records keep this request."""
+    with_segment: bool = False
+    """The response is to have its `segment`."""
 
 
 @dataclass(frozen=True)
