@@ -25,6 +25,7 @@ import psutil
 import tomli_w
 
 from benchmarks.measure import ENVFARM, verdict
+from benchmarks.sealing import SEALED
 from envfarm.episode import Status
 from envfarm.paths import bundled
 from envfarm.plugins import load_reference
@@ -35,7 +36,6 @@ GROUP_SIZE, CONCURRENCY = 4, 8
 # Fewer leave no steady stretch to time, and the demo has no more tasks.
 LEAST_GROUPS, GROUPS, MOST_GROUPS = 8, 32, 56
 CASES = ("oracle", "hf")
-SEALED = ("bwrap", "--dev-bind", "/", "/", "--proc", "/proc", "--unshare-net", "--unshare-pid")
 DEMO = tomllib.loads((bundled("tasks") / "demo.toml").read_text())
 _POLL_SECONDS = 0.02
 
@@ -160,7 +160,7 @@ def main() -> bool:
         _warm_up(scratch := Path(folder))
         if [name for _, name in socket.if_nameindex()] != ["lo"]:
             itself = [sys.executable, "-m", "benchmarks.cluster", *sys.argv[1:]]
-            return not subprocess.run([*SEALED, "--die-with-parent", *itself]).returncode
+            return not subprocess.run([*SEALED, *itself]).returncode
         met = []
         for case in [options.case] if options.case else CASES:
             policy = f"hf:{_demo_model()}" if case == "hf" else case

@@ -21,6 +21,8 @@ from envfarm.policy.protocol import Call
 from envfarm.policy.scripted import NoopPolicy, Playback
 
 ROOT = Path(__file__).parents[1]
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "envfarm-tests"
+"""For the outside programs and packages that tests install once."""
 ENVFARM = [sys.executable, "-m", "envfarm"]
 
 BUGGY = "def add(a, b):\n    return a - b\n"

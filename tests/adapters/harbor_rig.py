@@ -12,13 +12,12 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
+from benchmarks.sealing import NO_NETWORK
 from envfarm.paths import home
-from support import ROOT, write_files
+from support import CACHE, ROOT, write_files
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "envfarm-tests"
 PREFIX = CACHE / "harbor"
 ENV = "envfarm.adapters.harbor:EnvfarmEnvironment"
-SEALED = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"]
 OFFLINE = {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "HF_HUB_OFFLINE": "1"}
 
 # These sizes save a boot: they are those of the snapshot that most other tests use.
@@ -47,7 +46,7 @@ def start(folder, program, *arguments, cwd=None):
     environment = OFFLINE | {"PATH": os.environ["PATH"], "HOME": str(folder), "PYTHONPATH": path}
     environment |= {"ENVFARM_HOME": str(home()), "OPENAI_API_KEY": "none", "FROM_HOST": "lent"}
     return subprocess.Popen(
-        [*SEALED, PREFIX / "bin" / program, *arguments],
+        [*NO_NETWORK, PREFIX / "bin" / program, *arguments],
         cwd=cwd or folder,
         env=environment,
         stdin=subprocess.PIPE,

@@ -12,9 +12,8 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from engines.real_vllm import CACHE
 from leaks import is_alive, scratch_folders, vmms
-from support import ROOT, wait_for
+from support import CACHE, ROOT, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800), pytest.mark.usefixtures("sandboxes")]
 

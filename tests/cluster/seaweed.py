@@ -14,8 +14,7 @@ from contextlib import suppress
 import fsspec
 from filelock import FileLock
 
-from deltas.servers import CACHE
-from support import wait_for
+from support import CACHE, wait_for
 
 SERVER, CLIENT = CACHE / "seaweedfs", CACHE / f"s3fs-{fsspec.__version__}"
 # Tests search the nodes for it, and this file reaches them with a plugin's code.

@@ -13,14 +13,13 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.sealing import SEALED
 from cluster import seaweed
 from overlay_stack import QUIET
 from support import ROOT
 
 FILES = sorted(Path(__file__).with_name("sealed").glob("test_*.py"))
 IN_CI = {"test_smoke"}
-# With its own PID namespace, nothing that Ray starts can outlive the tests.
-SEALED = ["bwrap", "--dev-bind", "/", "/", "--proc", "/proc", "--unshare-net", "--unshare-pid"]
 
 
 @pytest.mark.vm
@@ -35,5 +34,5 @@ def test_on_real_ray_nodes(file):
         seaweed.install()
     arguments = shlex.split(os.environ.get("ENVFARM_SEALED_ARGS", ""))
     tests = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", file, *arguments]
-    command = [*SEALED, "--die-with-parent", *tests]
+    command = [*SEALED, *tests]
     assert subprocess.run(command, cwd=ROOT, env=os.environ | QUIET).returncode == 0

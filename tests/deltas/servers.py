@@ -8,13 +8,13 @@ import sys
 import threading
 import time
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
 
 import asyncssh
 import fsspec
 from filelock import FileLock
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "envfarm-tests"
+from support import CACHE
+
 LOGIN = {"password": "dummy", "allow_agent": False, "look_for_keys": False}
 
 

@@ -1,7 +1,6 @@
 """A real llama.cpp server on loopback. The program and its model are made once, in a cache."""
 
 import json
-import os
 import shutil
 import socket
 import subprocess
@@ -11,10 +10,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from support import wait_for
+from support import CACHE, wait_for
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "envfarm-tests"
 PACKAGE = "llama.cpp=*=cpu*"
 
 

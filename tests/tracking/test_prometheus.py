@@ -25,9 +25,8 @@ from envfarm.controller.progress import Progress
 from envfarm.controller.site import Running
 from envfarm.farm.farm import Census
 from envfarm.runs.writer import RunWriter
-from overlay_stack import CACHE
 from resume import toy
-from support import ROOT, wait_for
+from support import CACHE, ROOT, wait_for
 
 KEY = "a-key-for-these-tests"
 PAGE = (ROOT / "docs/tracking.md").read_text()

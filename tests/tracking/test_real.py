@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from engines.real_vllm import SEALED
+from benchmarks.sealing import SEALED
 from resume import toy
 from support import ROOT
 from tracking.runs import recorded_rewards, run, run_until_step_4
@@ -52,4 +52,4 @@ def test_tensorboard_gets_an_evaluation_that_had_finished(scalars):
 @pytest.mark.skipif(not find_spec("wandb"), reason="needs the `wandb` extra")
 def test_wandb_in_a_namespace_that_has_only_loopback():
     tests = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "tests/tracking/sealed.py"]
-    assert subprocess.run([*SEALED, "--die-with-parent", *tests], cwd=ROOT).returncode == 0
+    assert subprocess.run([*SEALED, *tests], cwd=ROOT).returncode == 0
