@@ -1,4 +1,4 @@
-"""Keeps the keys of an fsspec store out of messages."""
+"""Words the faults of an fsspec store, and keeps its keys out of messages."""
 
 import os
 import sys
@@ -7,6 +7,20 @@ from collections.abc import Iterable, Mapping
 _PREFIXES = ("AWS_", "AZURE_STORAGE_")
 _SECRET_WORDS = ("key", "secret", "token", "pass", "connection_string")
 _SHORTEST_SECRET = 4
+_CAUSE_CHARS = 300
+
+
+def cause_of(error: Exception) -> str:
+    """One line. A refusal is told in words, and only an unforeseen error by its class."""
+    if isinstance(error, TimeoutError):
+        return "it did not answer in time"
+    line = hide_keys(str(error)).strip().partition("\n")[0][:_CAUSE_CHARS]
+    if isinstance(error, FileNotFoundError) and not error.strerror:
+        # Many backends give only the path.
+        return f"not found: {line}".removesuffix(": ")
+    if isinstance(error, OSError) and line:
+        return line.removeprefix(f"[Errno {error.errno}] ")
+    return f"{type(error).__name__}: {line}".removesuffix(": ")
 
 
 def hide_keys(text: str) -> str:

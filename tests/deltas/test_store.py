@@ -245,6 +245,26 @@ def test_a_store_that_cannot_work_is_bad_input(url, cause):
 
 
 @pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (FileNotFoundError("The bucket does not exist"), "not found: The bucket does not exist"),
+        (FileNotFoundError(2, "No such file", "/a"), "No such file: '/a'"),
+        (FileNotFoundError(), "not found"),
+        (PermissionError("Access Denied\nat line 3"), "Access Denied"),
+        (KeyError("ETag"), "KeyError: 'ETag'"),
+    ],
+)
+def test_a_refusal_is_told_in_words_and_not_by_its_class(monkeypatch, error, cause):
+    def refuse(*_, **__):
+        raise error
+
+    monkeypatch.setattr("fsspec.implementations.memory.MemoryFileSystem.makedirs", refuse)
+    with pytest.raises(stores.StoreError) as raised:
+        Store("memory://weights", waits=()).check()
+    assert str(raised.value) == f"the weight store memory://weights failed: {cause}"
+
+
+@pytest.mark.parametrize(
     "url",
     [
         "s3://key:hunter2@bucket/a",

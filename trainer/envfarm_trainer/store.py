@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from envfarm.errors import EnvfarmError, InputError
-from envfarm.store_keys import hide_keys
+from envfarm.store_keys import cause_of
 from envfarm_trainer.preflight import first_line
 
 T = TypeVar("T")
@@ -142,8 +142,7 @@ class Store:
         return fs, root.rstrip("/")
 
     def _fault(self, error: Exception) -> StoreError:
-        cause = f"{type(error).__name__}: {hide_keys(first_line(error))}"
-        return StoreError(f"the weight store {self.url} failed: {cause}")
+        return StoreError(f"the weight store {self.url} failed: {cause_of(error)}")
 
 
 def check(url: str) -> None:

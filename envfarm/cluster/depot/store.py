@@ -13,7 +13,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from envfarm.cluster.depot import credentials
 from envfarm.errors import FarmError
-from envfarm.store_keys import hide_keys
+from envfarm.store_keys import cause_of
 
 T = TypeVar("T")
 
@@ -79,7 +79,7 @@ class Store:
             except Exception as error:  # The backends' errors share no base class.
                 is_final = isinstance(error, ImportError)
                 if is_final or (wait := next(waits, None)) is None:
-                    raise StoreFault(f"the store {self.url} failed: {_cause(error)}") from None
+                    raise StoreFault(f"the store {self.url} failed: {cause_of(error)}") from None
             # Or all hosts would come back at once.
             await asyncio.sleep(wait * secrets.SystemRandom().uniform(0.5, 1.5))
 
@@ -133,10 +133,3 @@ async def _abandonable(work: Callable[[], T]) -> T:
 
     threading.Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(future)
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, TimeoutError):
-        return "it did not answer in time"
-    line = hide_keys(str(error)).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {line[:300]}"

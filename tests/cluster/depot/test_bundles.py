@@ -184,12 +184,13 @@ async def test_a_bundle_of_the_first_layout_still_opens(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("url", "cause"), [("{tmp}/a-file/store", "Not a directory"), ("s4://bucket", "not known: s4")]
+    ("url", "cause"),
+    [("{tmp}/a-file/store", "Not a directory"), ("s4://bucket", ".*not known: s4")],
 )
 async def test_a_bad_store_is_bad_input(tmp_path, monkeypatch, url, cause):
     monkeypatch.setattr("envfarm.cluster.depot.depot._QUICK_WAITS", ())
     (tmp_path / "a-file").touch()
-    with pytest.raises(InputError, match=f"^cluster.store: the store .* failed: .*{cause}"):
+    with pytest.raises(InputError, match=f"^cluster.store: the store .* failed: {cause}"):
         await check_store(url.format(tmp=tmp_path))
 
 
