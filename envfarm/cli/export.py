@@ -56,6 +56,8 @@ def export(
             raise InputError("-o: should name a file or a folder")
         if as_json and out in STDOUT:
             raise InputError("--json: its report needs stdout; name a file with -o")
+        if out in STDOUT and sys.stdout is None:
+            raise InputError("-o: stdout is closed; name a file")
         selection = _selection(
             task=task, step=step, phase=phase, status=status, reward=reward, flag=flag, text=text
         )

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
-from envfarm.errors import EnvfarmError
+from envfarm.errors import EnvfarmError, InputError
 
 _FORMAT = 1
 _SIGNALLED = 128
@@ -40,6 +40,8 @@ def reporting(as_json: bool) -> Iterator[Fields]:
 
 def take_stdout() -> TextIO:
     """For good, and below Python, since children, C code and exit handlers print too."""
+    if sys.stdout is None:
+        raise InputError("--json: stdout is closed, so the result would be lost")
     sys.stdout.flush()
     own = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -48,8 +50,13 @@ def take_stdout() -> TextIO:
 
 
 def print_json(value: object, stdout: TextIO) -> None:
-    with stdout:
-        print(json.dumps(_finite(value), indent=2), file=stdout)
+    try:
+        with stdout:
+            print(json.dumps(_finite(value), indent=2), file=stdout)
+    except BrokenPipeError:
+        raise  # A reader such as `head` has had enough, and typer exits without a word.
+    except OSError as error:
+        raise EnvfarmError(f"--json: cannot write to stdout: {error.strerror}") from None
 
 
 def as_printed(fields: Fields, error: str | None = None) -> Fields:

@@ -69,6 +69,23 @@ def test_bad_input_is_reported_in_both_streams(tmp_path, command):
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("command", "status", "message"),
+    [
+        ("image list --json >&-", 2, "--json: stdout is closed, so the result would be lost"),
+        ("clean --json >&-", 2, "--json: stdout is closed, so the result would be lost"),
+        ("export run --format csv -o - >&-", 2, "-o: stdout is closed; name a file"),
+        ("image list --json >/dev/full", 1, "--json: cannot write to stdout: No space left"),
+    ],
+)
+def test_a_stdout_that_cannot_be_written_gets_one_message(tmp_path, command, status, message):
+    shell = ["sh", "-c", f'"$@" {command}', "sh", *ENVFARM]
+    result = envfarm(program=shell, cwd=tmp_path, ENVFARM_HOME=tmp_path)
+    assert (result.returncode, result.stderr.count("\n")) == (status, 1)
+    assert result.stderr.startswith(f"error: {message}")
+
+
+@pytest.mark.heavy
 def test_a_run_that_fails_is_resumed_and_is_asked_again(run, tmp_path):
     write_files(tmp_path, {"broken": "train-00004-*"})
     failed = json.loads((result := run("run.toml")).stdout)
