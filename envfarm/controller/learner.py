@@ -41,15 +41,19 @@ class Learner:
         return self._engines.metrics() if self._engines else {}
 
     async def with_kl_penalty(self, group: Group) -> Group:
-        if not (penalty := self._setup.config.kl_penalty):
-            return group
-        divergences = await self.trainer.reference_kl([each.segments for each in group.scored])
-        rewards = {
-            episode.id: (episode.training_reward or 0) - penalty * divergence
-            for episode, divergence in zip(group.scored, divergences, strict=True)
-        }
-        episodes = [
-            episode.model_copy(update={"training_reward": rewards.get(episode.id)})
-            for episode in group.episodes
-        ]
-        return group.model_copy(update={"episodes": episodes})
+        return await with_kl_penalty(self.trainer, self._setup.config.kl_penalty, group)
+
+
+async def with_kl_penalty(trainer: Trainer, penalty: float, group: Group) -> Group:
+    if not penalty:
+        return group
+    divergences = await trainer.reference_kl([each.segments for each in group.scored])
+    rewards = {
+        episode.id: (episode.training_reward or 0) - penalty * divergence
+        for episode, divergence in zip(group.scored, divergences, strict=True)
+    }
+    episodes = [
+        episode.model_copy(update={"training_reward": rewards.get(episode.id)})
+        for episode in group.episodes
+    ]
+    return group.model_copy(update={"episodes": episodes})

@@ -25,6 +25,8 @@ class TrainerSetup:
     """The steps taken before that checkpoint."""
     model_name: str | None = None
     """What the user calls the model, if `model` is a node's copy of it."""
+    skips_mismatch: bool = False
+    """A step over `max_mismatch_kl` is reported as skipped, where it would be an error."""
 
 
 class Trainer(Protocol):

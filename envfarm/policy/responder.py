@@ -92,6 +92,8 @@ class Piece:
     text: str = ""
     reasoning: str = ""
     tokens: Sequence[Token] = ()
+    model: str = ""
+    """As in `Response`."""
 
 
 Listener = Callable[[Piece], None]

@@ -34,17 +34,17 @@ class Learner:
     def step(self, rollouts: Sequence[Rollout]) -> dict[str, float]:
         try:
             metrics = self._objective.backward(rollouts)
-            self._check_mismatch(metrics["mismatch_kl"])
+            is_near = self._check_mismatch(metrics["mismatch_kl"])
             metrics |= self._distillation.backward(rollouts)
             metrics["grad_norm"] = self._trainee.clip(self._setup.config.max_grad_norm)
-            if finite := all(map(math.isfinite, metrics.values())):
+            if is_taken := is_near and all(map(math.isfinite, metrics.values())):
                 self._trainee.update()
         finally:
             self._trainee.forget_gradient()
         self._version += 1
         if self._publisher:
             metrics |= self._publisher.publish(self._version)
-        metrics["skipped"] = float(not finite)
+        metrics["skipped"] = float(not is_taken)
         return {name: value if math.isfinite(value) else 0.0 for name, value in metrics.items()}
 
     def logprobs(self, segments: Sequence[Segment], version: int) -> list[float] | None:
@@ -56,9 +56,11 @@ class Learner:
     def save(self, directory: Path) -> None:
         self._trainee.save(directory)
 
-    def _check_mismatch(self, kl: float) -> None:
-        if math.isfinite(kl) and kl > (limit := self._setup.config.max_mismatch_kl):
+    def _check_mismatch(self, kl: float) -> bool:
+        limit = self._setup.config.max_mismatch_kl
+        if math.isfinite(kl) and kl > limit and not self._setup.skips_mismatch:
             raise TrainerError(
                 f"step {self._version + 1} was not taken: the mismatch KL between sampler and"
                 f" trainer is {kl:.3g}, which is over train.max_mismatch_kl ({limit:g})"
             )
+        return kl <= limit

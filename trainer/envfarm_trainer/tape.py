@@ -1,4 +1,4 @@
-"""One context window's tokens, as they were heard and sampled. It only grows."""
+"""One context window's tokens, as they were heard and sampled."""
 
 from dataclasses import dataclass, field
 
@@ -23,6 +23,11 @@ class Tape:
         self.logprobs += [0.0] * len(heard) + turn.logprobs
         self.versions += [-1] * len(heard) + turn.versions
         self.routes += turn.routes
+
+    def cut(self, tokens: int) -> None:
+        row_bytes = len(self.routes) // max(self.routed, 1)
+        del self.token_ids[tokens:], self.logprobs[tokens:], self.versions[tokens:]
+        del self.routes[self.routed * row_bytes :]
 
     def segments(self, source: TokenSource) -> list[Segment]:
         """One, unless it is empty."""

@@ -6,9 +6,11 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from random import Random
 from typing import Self
 
+from envfarm.episode import Segment
 from envfarm.errors import InputError, PolicyError
 from envfarm.policy.responder import (
     ChatRequest,
@@ -24,6 +26,7 @@ from envfarm_trainer.completion import Completion
 from envfarm_trainer.prompting import prompt_for
 from envfarm_trainer.serving import answering, constraints
 from envfarm_trainer.source import TokenSource
+from envfarm_trainer.tape import Tape
 
 _log = logging.getLogger("envfarm.serving")
 
@@ -60,13 +63,34 @@ class ModelResponder:
         with self._turn(context, request.decoding, listener, before, _digest(messages)) as turn:
             if constraint:
                 return await constraint.answer(source, turn, request.decoding, listener)
-            return await answering.answer(source, turn, request, listener)
+            return await self._answer(turn, request, listener)
 
     async def complete(self, request: TextRequest, listener: Listener | None = None) -> Response:
         if isinstance(prompt := request.prompt, str):
             prompt = await self._source.call(self._encode, checked(prompt, self._limit), True)
         with self._turn([*prompt], request.decoding, listener, b"", _digest(prompt)) as turn:
-            return await answering.answer(self._source, turn, request, listener)
+            return await self._answer(turn, request, listener)
+
+    async def _answer(
+        self, turn: Completion, request: ChatRequest | TextRequest, listener: Listener | None
+    ) -> Response:
+        response = await answering.answer(self._source, turn, request, listener)
+        # Answers that share a seed share their draws, so together they follow no distribution.
+        if request.decoding.with_segment and request.decoding.seed is None:
+            return replace(response, segment=self._segment(turn, response.reply.sampled_tokens))
+        return response
+
+    def _segment(self, turn: Completion, count: int) -> Segment | None:
+        """Up to a stop string. None unless its log-probs are those that it was sampled by."""
+        source = self._source
+        temperature = source.sampling.temperature if turn.temperature is None else turn.temperature
+        # An engine may give log-probs from before the temperature.
+        if not temperature or turn.top_p < 1 or not (source.embedded or temperature == 1):
+            return None
+        tape = Tape()
+        tape.add(turn.context, turn)
+        tape.cut(len(turn.context) + count)
+        return tape.segments(source)[0].model_copy(update={"temperature": temperature})
 
     def _encode(self, text: str, is_whole: bool) -> list[int]:
         ids: list[int] = self._source.chat.tokenizer.encode(text, add_special_tokens=is_whole)

@@ -1,0 +1,172 @@
+"""Makes updates, one at a time, each from the model that is being served.
+
+An update's checkpoint is saved, then its answers are spent, then it is handed over. Killed before
+the second, it never was, and its answers are still there. Killed after, it is handed over later.
+"""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, closing
+from pathlib import Path
+from random import Random
+from statistics import fmean
+
+from envfarm import plugins
+from envfarm.config import Seed, Train
+from envfarm.config.realtime import RealtimeConfig
+from envfarm.config.release import ReleaseConfig
+from envfarm.config.serve import ServeConfig
+from envfarm.controller.learner import with_kl_penalty
+from envfarm.policy.learning import Trainer, TrainerSetup
+from envfarm.policy.loading import load_servable
+from envfarm.realtime.lineage import Lineage
+from envfarm.realtime.selection import Selection, select
+from envfarm.runs.disk import writing
+from envfarm.runs.handover import hand_over, prepare, standing
+from envfarm.runs.lock import RunLock
+from envfarm.serving.feedback_log import FeedbackLog, Update
+
+_log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 5.0
+
+
+class LearnConfig(ServeConfig):
+    realtime: RealtimeConfig
+    release: ReleaseConfig
+    train: Train = Train()
+    seed: Seed = 0
+
+
+async def learn(config: LearnConfig, once: bool = False) -> None:
+    """Until it is cancelled. With `once`, it makes an update if it can do so now, and returns."""
+    base = load_servable(config.policy, config.sampling).model
+    prepare(Path(config.release.dir))
+    async with AsyncExitStack() as stack:
+        log = stack.enter_context(closing(FeedbackLog(config.realtime)))
+        learner = _Learner(config, base, log, once)
+        stack.push_async_callback(learner.close)
+        if not once:
+            await learner.trainer_for(learner.lineage())  # Bad settings show now, and not later.
+            _log.info("learning from %s until Ctrl-C", log.path)
+        await learner.update()
+        while not once:
+            await asyncio.sleep(config.realtime.every_seconds)
+            await learner.update()
+
+
+class _Learner:
+    def __init__(self, config: LearnConfig, base: str, log: FeedbackLog, once: bool) -> None:
+        self._config, self._base, self._log, self._once = config, base, log, once
+        self._release, self._folder = Path(config.release.dir), log.path.with_name("learner")
+        with writing(self._folder):
+            self._folder.mkdir(0o700, exist_ok=True)
+            self._lock = RunLock(self._folder)
+        self._random = Random(config.seed)
+        self._trainer: Trainer | None = None
+        self._holds: str | None = None
+        """The id of the model whose weights the trainer has."""
+        self._said = ""
+
+    async def close(self) -> None:
+        if self._trainer:
+            await self._trainer.close()
+        self._lock.release()
+
+    def lineage(self) -> Lineage:
+        return Lineage(self._folder, standing(self._release), self._log.updates())
+
+    async def update(self) -> None:
+        self._log.sweep()
+        if not await self._gate_is_free():
+            return
+        lineage, settings = self.lineage(), self._config.realtime
+        with writing(self._folder):
+            lineage.prune()
+        if lineage.owed:
+            self._hand_over(lineage.owed)
+            return
+        selection = select(self._log.due(), lineage.family, settings, self._random)
+        if len(selection.rewards) < settings.min_answers:
+            self._say(f"waiting for {settings.min_answers} answers with a reward")
+            return
+        update = await self._train(lineage, selection)
+        if update and await self._gate_is_free() and self.lineage().current != lineage.current:
+            _log.warning("%s is no longer served, so its update will be made anew", update.parent)
+            return
+        self._log.spend(selection.spent, update)
+        if update and await self._gate_is_free():
+            self._holds = self._hand_over(update)
+
+    async def trainer_for(self, lineage: Lineage) -> Trainer:
+        if self._trainer and self._holds == lineage.current:
+            return self._trainer
+        if self._trainer:
+            await self._trainer.close()
+        config = self._config
+        with writing(self._folder):
+            model = str(lineage.root_folder() or self._base)
+        setup = TrainerSetup(
+            model,
+            config.train,
+            config.seed,
+            str(self._folder),  # Nothing is published.
+            config.sampling,
+            lineage.checkpoint,
+            skips_mismatch=True,
+        )
+        trainer: Trainer = plugins.load("trainers", "trainer", config.train.trainer)(setup)
+        self._trainer, self._holds = trainer, lineage.current
+        await trainer.open()
+        return trainer
+
+    async def _train(self, lineage: Lineage, selection: Selection) -> Update | None:
+        """None if the weights stayed as they were."""
+        trainer, steps = await self.trainer_for(lineage), []
+        for numbers in selection.batches(self._config.realtime.batch_size, self._random):
+            segments = {number: each for number in numbers if (each := self._log.segment(number))}
+            group = selection.group(segments)
+            group = await with_kl_penalty(trainer, self._config.train.kl_penalty, group)
+            steps.append(await trainer.step([group]))
+        self._say(f"from {lineage.current}: {_describe(selection, steps)}")
+        if all(step.get("skipped") or step.get("grad_norm") == 0 for step in steps):
+            _log.warning("no step changed the weights, so there is no candidate")
+            return None
+        self._holds = None
+        update = Update(f"learned-{secrets.token_hex(4)}", lineage.current, lineage.root)
+        await trainer.save(self._folder / update.name)
+        return update
+
+    def _hand_over(self, update: Update) -> str:
+        id_ = hand_over(self._release, self._folder / update.name, update.name)
+        self._say(f"handed over {id_}")
+        return id_
+
+    async def _gate_is_free(self) -> bool:
+        """Waits for that, but for a single update. A hand-over could displace another's."""
+        while not standing(self._release).is_settled:
+            self._say("waiting for the gate to decide")
+            if self._once:
+                return False
+            await asyncio.sleep(min(self._config.realtime.every_seconds, _POLL_SECONDS))
+        return True
+
+    def _say(self, news: str) -> None:
+        if news != self._said:
+            self._said = news
+            _log.info("%s", news)
+
+
+def _describe(selection: Selection, steps: Sequence[dict[str, float]]) -> str:
+    rewards, skipped = selection.rewards, sum(bool(step.get("skipped")) for step in steps)
+    return ", ".join(
+        [
+            f"{len(rewards)} answers",
+            f"reward {fmean(rewards.values()):.3f}",
+            f"mismatch KL up to {max(step['mismatch_kl'] for step in steps):.1e}",
+            f"{len(steps) - skipped} of {len(steps)} steps taken",
+            *(f"{count} left out as {why}" for why, count in selection.left_out.items()),
+        ]
+    )

@@ -1,0 +1,245 @@
+"""The route and the record, over HTTP, with a model that says what it is told to."""
+
+import asyncio
+import json
+import shutil
+import sqlite3
+import stat
+import threading
+import time
+from contextlib import asynccontextmanager, closing, suppress
+from random import Random
+
+import aiohttp
+import pytest
+
+from envfarm.config.realtime import RealtimeConfig
+from envfarm.config.serve import ServeConfig
+from envfarm.episode import Segment
+from envfarm.errors import InputError
+from envfarm.policy.protocol import Reply
+from envfarm.policy.responder import Response
+from envfarm.serving import feedback, feedback_writer
+from envfarm.serving.feedback_log import Entry, FeedbackLog, Update
+from envfarm.serving.server import serve
+from support import ROOT
+
+
+def segment_of(*ids):
+    mask = [False] * (len(ids) - 1) + [True]
+    logprobs, versions = [-0.5 * each for each in mask], [each - 1 for each in mask]
+    return Segment(token_ids=[*ids], loss_mask=mask, logprobs=logprobs, versions=versions)
+
+
+def noise(tokens):
+    return segment_of(*Random(0).choices(range(50_000), k=tokens))
+
+
+class Echo:
+    """A lineup whose model repeats its prompt, but for a full stop."""
+
+    def __init__(self):
+        self.ratings = []
+
+    async def open(self, stack):
+        return self
+
+    async def complete(self, request, listener=None):
+        reply, ids = Reply(request.prompt.strip(".")), request.prompt.encode()
+        segment = segment_of(0, *ids) if request.decoding.with_segment else None
+        return Response(reply, (), "stop", 1, model="m", segment=segment)
+
+    def names(self):
+        return ["m"]
+
+    def health(self):
+        return {}
+
+    def rated(self, answer, model, reward):
+        self.ratings.append((model, reward))
+
+    async def tend(self, url):
+        pass
+
+
+class Client:
+    def __init__(self, session, lineup):
+        self.session, self.ratings = session, lineup.ratings
+
+    async def post(self, path, data):
+        async with self.session.post(f"/v1/{path}", data=data) as response:
+            return response.status, await response.json()
+
+    async def ask(self, prompt="hi", **more):
+        status, answer = await self.post("completions", json.dumps({"prompt": prompt} | more))
+        assert status == 200
+        return answer["id"]
+
+    async def rate(self, id_, rating="accept", **more):
+        """Whether it was recorded, or else the status."""
+        status, said = await self.post("feedback", json.dumps({"id": id_, "rating": rating} | more))
+        return said["recorded"] if status == 200 else status
+
+    async def counts(self):
+        async with self.session.get("/health") as response:
+            return (await response.json())["answers"]
+
+
+@asynccontextmanager
+async def served(folder=None, release=None, **settings):
+    realtime = folder and {"dir": str(folder)} | settings
+    config, lineup = ServeConfig(policy="m", realtime=realtime, release=release), Echo()
+    url = asyncio.get_running_loop().create_future()
+    serving = asyncio.create_task(serve(config, lineup, url.set_result))
+    try:
+        await asyncio.wait([url, serving], return_when=asyncio.FIRST_COMPLETED)
+        base = (url if url.done() else serving).result().removesuffix("v1")
+        async with aiohttp.ClientSession(base) as session:
+            yield Client(session, lineup)
+    finally:
+        serving.cancel()
+        with suppress(asyncio.CancelledError):
+            await serving
+
+
+def opened(folder, **settings):
+    return closing(FeedbackLog(RealtimeConfig(dir=str(folder), **settings)))
+
+
+@pytest.fixture(autouse=True)
+def later(monkeypatch):
+    """Moves the clock on."""
+    monkeypatch.delenv("ENVFARM_API_KEY", raising=False)
+
+    def move(seconds, now=time.time):
+        monkeypatch.setattr(time, "time", lambda: now() + seconds)
+
+    return move
+
+
+async def test_a_rating_counts_once_even_across_a_restart(tmp_path, later):
+    async with served(tmp_path) as client:
+        id_ = await client.ask(["a", "b", "c", "."])
+        assert [await client.rate(id_, each) for each in ("up", "up", "down")] == [True, True, 409]
+        assert await client.rate(id_, choice=4) == await client.rate("other") == 404
+        assert client.ratings == [("m", 0.25), ("m", 1)]
+    async with served(tmp_path) as client:
+        assert [await client.rate(id_, each) for each in ("down", "up")] == [409, True]
+        again = (client.rate(id_, "reject", choice=1) for _ in range(3))
+        assert await asyncio.gather(*again) == [True] * 3
+        assert client.ratings == [("m", 0)]
+        with opened(tmp_path) as log:
+            assert not log.due()
+            later(601)
+            assert await client.rate(id_, choice=2) == 404
+            assert not log.rate((id_, 2), "up")
+            found = {
+                log.segment(n).token_ids[1]: (e.rating, e.is_silent) for n, e in log.due().items()
+            }
+    assert found == {97: ("up", 0), 98: ("reject", 0), 99: (None, 0), 46: (None, 1)}
+
+
+async def test_nothing_is_kept_unless_both_sides_want_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    async with served() as client:
+        assert await client.rate(await client.ask()) == 404
+    async with served(release={"dir": "gate"}) as client:
+        assert await client.rate(await client.ask("."), "down") is False
+        assert client.ratings == [("m", 0)]
+    assert not [*tmp_path.iterdir()]
+    async with served(tmp_path) as client:
+        id_ = await client.ask(store=False)
+        assert await client.rate(id_) is False and client.ratings == [("m", 1)]
+        assert not any((await client.counts()).values())
+        assert not any(id_.encode() in file.read_bytes() for file in tmp_path.iterdir())
+
+
+async def test_a_bad_body_is_refused_by_name(tmp_path):
+    bodies = {
+        "[": None,
+        "[]": None,
+        '{"id": "\\ud800", "rating": "up"}': None,
+        '{"rating": "up"}': "id",
+        '{"id": "a", "rating": 1}': "rating",
+        '{"id": "a", "rating": "up", "choice": true}': "choice",
+        '{"id": "a", "rating": "up", "index": 1}': "index",
+    }
+    async with served(tmp_path) as client:
+        for body, param in bodies.items():
+            status, said = await client.post("feedback", body)
+            assert (status, said["error"]["param"]) == (400, param)
+
+
+async def test_a_full_disk_fails_no_request_and_recording_resumes(tmp_path, monkeypatch, caplog):
+    limit, add = [1], FeedbackLog.add
+
+    def add_within_limit(log, *args):
+        log._db.execute(f"PRAGMA max_page_count = {limit[0]}")
+        return add(log, *args)
+
+    monkeypatch.setattr(FeedbackLog, "add", add_within_limit)
+    async with served(tmp_path) as client:
+        for _ in range(2):
+            assert await client.rate(await client.ask(Random(0).randbytes(8000).hex())) is False
+        limit[0] = 1000
+        assert await client.rate(await client.ask()) is True
+        assert await client.counts() == {"recorded": 1, "dropped": 2, "untrainable": 0}
+        assert len(client.ratings) == 3 and caplog.text.count("disk is full") == 1
+
+
+async def test_memory_is_bounded_while_the_disk_hangs(tmp_path, monkeypatch):
+    moving, add = threading.Event(), FeedbackLog.add
+    monkeypatch.setattr(FeedbackLog, "add", lambda *args: moving.wait() and add(*args))
+    monkeypatch.setattr(feedback_writer, "_MOST_WAITING_TOKENS", 5)
+    monkeypatch.setattr(feedback, "_MOST_REMEMBERED", 2)
+    async with served(tmp_path) as client:
+        ids = [await client.ask() for _ in range(5)]
+        moving.set()
+        assert [await client.rate(id_) for id_ in ids[::-1]] == [False, False, 404, True, True]
+
+
+def test_the_oldest_answers_make_room(tmp_path):
+    segment = noise(20_000)
+    with opened(tmp_path, max_mib=1) as log:
+        dropped = sum(log.add((str(n), 0), Entry("m", 0, False), segment) for n in range(30))
+        assert dropped and [*log.due()] == [*range(30, dropped, -1)]
+    assert 0.9 < log.path.stat().st_size / 2**20 < 1.1
+
+
+@pytest.mark.parametrize("unrated", [None, -0.1])
+def test_what_is_of_no_more_use_is_erased(tmp_path, later, unrated):
+    def is_on_disk(blob):
+        return any(blob in file.read_bytes() for file in tmp_path.iterdir())
+
+    with opened(tmp_path, rewards={"unrated": unrated}) as log:
+        for n, rating in enumerate([None, "up", "up"]):
+            log.add((str(n), 0), Entry("m", time.time() + 60, False, rating), segment_of(n, 1))
+        blobs = [blob for [blob] in log._db.execute("SELECT segment FROM answers")]
+        later(61)
+        log.spend([2], None)
+        assert [*map(is_on_disk, blobs)] == [unrated is not None, False, True]
+        later(8 * 86400)
+        log.sweep()
+        assert not log.due() and not any(map(is_on_disk, blobs))
+
+
+def test_only_its_owner_can_read_the_record(tmp_path):
+    with opened(folder := tmp_path / "my answers"):
+        modes = [stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())]
+    assert modes == [0o700, 0o600, 0o600, 0o600]
+
+
+def test_format_1_opens_and_anything_else_is_refused(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored/realtime-1", tmp_path / "answers")
+    with opened(folder) as log:
+        assert log.due() == {1: Entry("base", 1e9, False, "accept")}
+        assert log.segment(1) == segment_of(1, 2, 3)
+        assert log.updates() == [Update("learned-0a1b2c3d", "base", "base")]
+    with closing(sqlite3.connect(log.path)) as db:
+        db.execute("PRAGMA user_version = 2")
+    with pytest.raises(InputError, match="format 2 needs a newer envfarm"):
+        opened(folder)
+    log.path.write_text("notes" * 100)
+    for path, cause in [(folder, "not a database"), (tmp_path, "not empty"), (log.path, "exists")]:
+        with pytest.raises(InputError, match=f"realtime.dir: .*{cause}"):
+            opened(path)
