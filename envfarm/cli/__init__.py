@@ -13,6 +13,7 @@ from envfarm.cli import (
     image,
     midtrain,
     regrade,
+    release,
     run,
     schema,
     serve,
@@ -28,6 +29,7 @@ _app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exception
 _app.command()(run.run)
 _app.command()(view.view)
 _app.command()(serve.serve)
+_app.add_typer(release.app, name="release")
 _app.command()(regrade.regrade)
 _app.command()(export.export)
 _app.add_typer(task.app, name="task")

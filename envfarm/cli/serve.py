@@ -5,12 +5,16 @@ import signal
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from envfarm.cli.options import Assignments
 from envfarm.cli.text import printable
+
+if TYPE_CHECKING:
+    from envfarm.config.serve import ServeConfig
+    from envfarm.serving.lineup import Lineup
 
 
 def serve(
@@ -34,9 +38,7 @@ def serve(
     from envfarm.config.serve import ServeConfig
     from envfarm.farm.limits import raise_soft_limits
     from envfarm.formats.config_file import load_config, overrides_from
-    from envfarm.runs.newest_weights import whereabouts
     from envfarm.serving import server
-    from envfarm.serving.lineup import OnePolicy
 
     flags = {
         "--policy": ("policy", policy),
@@ -45,14 +47,29 @@ def serve(
         "--store": ("serve.store", store),
     }
     settings = load_config(ServeConfig, config, overrides_from(flags, assignments or []))
-    locate = partial(whereabouts, settings.serve.store) if settings.serve.store else None
+    log_lines()
+    raise_soft_limits()  # Each client in the queue holds a descriptor.
+    status = run_until_signal(server.serve(settings, _lineup(settings), _announce))
+    # That is how a service manager asks for a normal end.
+    raise typer.Exit(0 if status == 128 + signal.SIGTERM else status)
+
+
+def _lineup(config: "ServeConfig") -> "Lineup":
+    from envfarm.runs.newest_weights import whereabouts
+    from envfarm.serving.lineup import OnePolicy
+
+    if config.release:
+        from envfarm.release.lineup import GatedLineup
+
+        return GatedLineup(config)
+    store = config.serve.store
+    return OnePolicy(config, partial(whereabouts, store) if store else None)
+
+
+def log_lines() -> None:
     logger = logging.getLogger("envfarm")
     logger.setLevel(logging.INFO)
     logger.addHandler(_Lines())
-    raise_soft_limits()  # Each client in the queue holds a descriptor.
-    status = run_until_signal(server.serve(settings, OnePolicy(settings, locate), _announce))
-    # That is how a service manager asks for a normal end.
-    raise typer.Exit(0 if status == 128 + signal.SIGTERM else status)
 
 
 class _Lines(logging.Handler):

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -19,7 +20,7 @@ from envfarm.controller.intake import CheckedShelf
 from envfarm.controller.learner import Learner
 from envfarm.controller.progress import Stage
 from envfarm.episode import Group
-from envfarm.errors import ErrorBudgetExceeded
+from envfarm.errors import EnvfarmError, ErrorBudgetExceeded
 from envfarm.formats.shelves import Shelf
 from envfarm.runs.packing import AnyGroup, PackedGroup, pack, rewards_of, unpack_all, unpacked
 from envfarm.runs.rows import Phase
@@ -169,6 +170,20 @@ class _Loop:
         if is_due(step, settings.checkpoint_every, settings.steps):
             with self.activity.busy("trainer"):
                 await writer.add_checkpoint(step, self.learner.trainer.save)
+            if settings.hand_over:
+                await _hand_over(Path(settings.hand_over), writer.checkpoints.path(step))
+
+
+async def _hand_over(release_dir: Path, checkpoint: Path) -> None:
+    from envfarm.runs.handover import hand_over
+
+    name = f"{checkpoint.absolute().parents[1].name}-{checkpoint.name}"
+    try:
+        candidate = await asyncio.to_thread(hand_over, release_dir, checkpoint, name)
+    except (EnvfarmError, OSError) as error:
+        _log.warning("%s was not handed over: %s", checkpoint.name, error)
+    else:
+        _log.info("handed %s over as %s", checkpoint.name, candidate)
 
 
 def _describe(row: Row) -> str:

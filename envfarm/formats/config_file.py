@@ -13,8 +13,8 @@ from envfarm import image_names, plugins
 from envfarm.errors import InputError
 from envfarm.inputs import ModelT, explain, first_fault, read_toml
 
-_ALWAYS_PATHS = {"tasks", "out", "data", "folder"}
-_SOMETIMES_PATHS = {"policy", "spec", "model", "trainer"}
+_ALWAYS_PATHS = {"tasks", "out", "data", "folder", "dir", "evaluation", "hand_over"}
+_SOMETIMES_PATHS = {"policy", "spec", "model", "draft", "trainer"}
 _NESTED_TABLES = {("sampling", "engine"), ("train", "weights")}
 _REMOTE = {"openai", "vllm", "sglang"}
 _REPLACES = {"tasks": "mix", "mix": "tasks"}
@@ -121,7 +121,7 @@ def _anchor(key: str, value: Any, base: Path) -> Any:
         return image_names.anchored(value, base)
     if key in _SOMETIMES_PATHS:
         name, colon, rest = value.partition(":")
-        if name.endswith(".py") or key == "model":
+        if name.endswith(".py") or key in ("model", "draft"):
             return _if_exists(name, base) + colon + rest
         # A server's name for a model is no path, even if a folder here has that name.
         is_local = key != "trainer" and name not in _REMOTE

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, JsonValue
+from pydantic import BaseModel, Field
 
 from envfarm.errors import FarmError, InputError
 from envfarm.inputs import matching, validate
@@ -27,6 +27,8 @@ BASE = "base"
 
 
 class Stage(StrEnum):
+    """Up to `PROMOTED`, in the order that a candidate takes them."""
+
     WAITING = "waiting"
     QUANTIZING = "quantizing"
     EVALUATING = "evaluating"
@@ -44,6 +46,22 @@ class Stage(StrEnum):
 GATES = (Stage.QUANTIZING, Stage.EVALUATING, Stage.TESTING, Stage.SHARING)
 
 
+class Check(BaseModel, frozen=True):
+    """One measure of a candidate against the current model. With no upper bound, `high` is None."""
+
+    measure: str
+    verdict: Literal["pass", "fail", "open"]
+    candidate: float
+    current: float
+    low: float
+    high: float | None
+    """The interval is of the candidate's figure less the current's, or of their ratio for times."""
+    limit: float
+    confidence: float
+    samples: int
+    current_samples: int
+
+
 class _Versioned(BaseModel):
     format: int = FORMAT
 
@@ -56,7 +74,7 @@ class Decision(_Versioned):
     reason: str
     against: str | None = None
     """The current model at the time."""
-    evidence: list[dict[str, JsonValue]] = Field(default_factory=list)
+    evidence: list[Check] = Field(default_factory=list)
 
 
 class Standing:

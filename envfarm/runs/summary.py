@@ -159,13 +159,13 @@ def pass_at_k(rewards: Sequence[float], k: int) -> float:
     return 1 - math.comb(failures, k) / math.comb(len(rewards), k)
 
 
-def wilson(rates: Sequence[float]) -> Estimate:
-    """The mean of per-task rates, with a 95% Wilson interval.
+def wilson(rates: Sequence[float], z: float = _Z) -> Estimate:
+    """The mean of per-task rates, with a Wilson interval, of 95% by default.
 
     Rollouts of one task are not independent, so each task counts as one observation.
     """
     count, mean = len(rates), fmean(rates)
-    shrink = 1 + _Z**2 / count
-    centre = (mean + _Z**2 / (2 * count)) / shrink
-    margin = _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2)) / shrink
+    shrink = 1 + z**2 / count
+    centre = (mean + z**2 / (2 * count)) / shrink
+    margin = z * math.sqrt(mean * (1 - mean) / count + z**2 / (4 * count**2)) / shrink
     return Estimate(mean, max(0.0, centre - margin), min(1.0, centre + margin))

@@ -34,6 +34,7 @@ class Answer:
         self._head = {"id": self.id, "created": int(time.time()), "model": model}
 
     def whole(self, responses: Sequence[Response]) -> Json:
+        self._sign(responses[0])
         choices = [self._ending(*each, key="message") for each in enumerate(responses)]
         return self._frame(choices) | self._usage(responses)
 
@@ -42,6 +43,7 @@ class Answer:
 
         OpenAI's client needs choices to begin in order, and calls to come before the finish.
         """
+        self._sign(news)
         unbegun = [place for place in range(index) if not self._sent[place].has_begun]
         choices = [self._choice(place, Piece(), "delta") for place in unbegun]
         if isinstance(news, Piece):
@@ -58,6 +60,9 @@ class Answer:
         wanted = self._body.stream_options.include_usage
         return [self._frame([]) | self._usage(responses)] if wanted else []
 
+    def _sign(self, news: Piece | Response) -> None:
+        self._head["model"] = news.model or self._head["model"]
+
     def _frame(self, choices: list[Json]) -> Json:
         chat = "chat.completion.chunk" if self._body.stream else "chat.completion"
         frame = self._head | {"object": chat if self._is_chat else "text_completion"}
@@ -69,8 +74,6 @@ class Answer:
     def _ending(self, index: int, response: Response, key: str) -> Json:
         reply, sent = response.reply, self._sent[index]
         self._versions.update(response.versions)
-        if response.model:
-            self._head["model"] = response.model
         rest = Piece(
             reply.text[sent.text :],
             reply.reasoning[sent.reasoning :],

@@ -1,0 +1,1 @@
+"""Gates between a checkpoint and the traffic of `envfarm serve`."""
