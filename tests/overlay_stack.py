@@ -3,14 +3,12 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 from filelock import FileLock
 
-from support import ROOT
+from benchmarks.sealing import NO_NETWORK
+from support import CACHE, ROOT
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "envfarm-tests"
-SEALED = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"]
 QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 
 
@@ -25,7 +23,7 @@ def run_over(name, packages, *arguments, cwd):
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(CACHE / name)]))
     environment = os.environ | QUIET | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
     done = subprocess.run(
-        [*SEALED, sys.executable, *map(str, arguments)],
+        [*NO_NETWORK, sys.executable, *map(str, arguments)],
         cwd=cwd,
         env=environment,
         capture_output=True,

@@ -2,8 +2,9 @@
 
 import signal
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -20,7 +21,7 @@ _Old = Annotated[
 
 @app.callback(invoke_without_command=True)
 def _weights(context: typer.Context) -> None:
-    """Make and apply deltas between checkpoints."""
+    """Make and apply deltas between checkpoints, and quantize one."""
     if context.invoked_subcommand is None:
         print(context.get_help())
 
@@ -51,6 +52,43 @@ def apply(
         size = _run("apply", old, delta, out)
         fields |= {"out": str(out.absolute()), "bytes": size}
         print(printable(f"{out}: {amount(size)}"))
+
+
+@app.command()
+def quantize(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model's folder or hub name.")],
+    form: Annotated[
+        Literal["fp8", "nvfp4"],
+        typer.Option("--format", case_sensitive=False, help="8 or 4 bits a weight."),
+    ],
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="A new folder.")],
+    text: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Text to measure KL on, in place of the bundled sample."),
+    ] = None,
+    calibration: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Typical text, with which nvfp4 quantizes activations."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write MODEL in the compressed-tensors format, and report its size and KL."""
+    with reporting(as_json) as fields:
+        report = _run("quantize", model, form, out, text, calibration)
+        fields |= {"out": str(out.absolute()), **report}
+        print(printable(f"{out}: {report['scheme']}"), *_describe(report), sep="\n")
+
+
+def _describe(report: dict[str, Any]) -> Iterator[str]:
+    before, after = report["original_bytes"], report["bytes"]
+    yield f"Size: {amount(before)} before, {amount(after)} after, which is {after / before:.1%}"
+    rounded = "activations not quantized"
+    if report["activations_quantized"]:
+        rounded = f"activations quantized too; {report['kl_weights_only']:.3g} with weights only"
+    yield f"KL(original || quantized): {report['kl']:.3g} nats a token ({rounded})"
+    yield f"Same likeliest token: {report['top1_agreement']:.1%} of {report['tokens']} tokens"
+    if skipped := report["skipped"]:
+        yield f"Not quantized, as the width is no multiple of 16: {len(skipped)}, as {skipped[0]}"
 
 
 def _run(verb: str, *arguments: object) -> Any:

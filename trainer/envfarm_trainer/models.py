@@ -13,12 +13,17 @@ from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
     GradientCheckpointingLayer,
+    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
 from envfarm.errors import InputError
 from envfarm_trainer.preflight import first_line
+from envfarm_trainer.routers import has_experts
+
+UNIT_SCALES = "experts_have_unit_global_scale"
+"""The key with which `envfarm weights quantize` marks an NVFP4 model's config."""
 
 
 def prepare(device: str, threads: int | None) -> torch.device:
@@ -36,10 +41,16 @@ def prepare(device: str, threads: int | None) -> torch.device:
     return chosen
 
 
-def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+def load_config(name: str) -> PreTrainedConfig:
     with _loading(name):
-        # The config goes first because its errors say what is wrong with the name.
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    return config
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    # The config goes first because its errors say what is wrong with the name.
+    config = load_config(name)
+    with _loading(name):
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
             name, config=config, trust_remote_code=False
         )
@@ -51,9 +62,12 @@ def load_model(
 ) -> PreTrainedModel:
     """The model in eval mode: with dropout, a trainer's log-probs would not be the sampler's.
 
-    On the `meta` device it has the shapes and types, and takes no memory.
+    On the `meta` device it has the shapes and types, and takes no memory. Compressed weights
+    are expanded as they are read, so the result is a plain model.
     """
-    placed = {"device_map": "meta"} if device.type == "meta" else {}
+    options: dict[str, object] = {"device_map": "meta"} if device.type == "meta" else {}
+    if compression := _compression(config := load_config(name)):
+        compression["dequantize"], options["config"] = True, config
     with _loading(name):
         loaded, report = cast(Any, AutoModelForCausalLM).from_pretrained(
             name,
@@ -62,12 +76,33 @@ def load_model(
             # They are code from the hub, chosen for inference: some have no backward pass.
             use_kernels=False,
             output_loading_info=True,
-            **placed,
+            **options,
         )
         model: PreTrainedModel = loaded.to(device).eval()
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"cannot load model {name}: its checkpoint has no {missing[0]}")
+    if compression and _drops_scales(compression, model):
+        raise InputError(
+            f"cannot load model {name}: transformers ignores the global scales of NVFP4 experts;"
+            " make it from the original with `envfarm weights quantize`"
+        )
     return model
+
+
+def check_trainable(name: str) -> None:
+    if _compression(load_config(name)):
+        raise InputError(f"cannot train model {name}: it is quantized; train the original instead")
+
+
+def _compression(config: PreTrainedConfig) -> dict[str, Any] | None:
+    table = getattr(config, "quantization_config", None)
+    is_compressed = isinstance(table, dict) and table.get("quant_method") == "compressed-tensors"
+    return table if is_compressed else None
+
+
+def _drops_scales(compression: dict[str, Any], model: PreTrainedModel) -> bool:
+    is_nvfp4 = "nvfp4-pack-quantized" in str(compression)
+    return is_nvfp4 and has_experts(model) and not getattr(model.config, UNIT_SCALES, False)
 
 
 def save(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, directory: Path) -> None:

@@ -14,8 +14,8 @@ Config = TypeVar("Config", bound=SizeConfig)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def require_train_extra() -> None:
-    for package in ("torch", "transformers", "llguidance"):
+def require_train_extra(*more: str) -> None:
+    for package in ("torch", "transformers", "llguidance", *more):
         if find_spec(package) is None:
             raise InputError(f"{package} is not installed; install envfarm with its `train` extra")
 

@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, groupby
 from typing import TypeAlias
 
@@ -23,11 +23,16 @@ def for_sampler(model: PreTrainedModel, weights: _Named, dtype: torch.dtype) -> 
     return (_shard(number, layer) for number, layer in enumerate(layers))
 
 
-def for_engines(model: PreTrainedModel, weights: _Named, dtype: torch.dtype) -> Files:
+def for_engines(
+    model: PreTrainedModel,
+    weights: _Named,
+    dtype: torch.dtype,
+    encode: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict,
+) -> Files:
     """A whole checkpoint, whose names and shapes can differ: fused experts are split or renamed."""
     places: dict[str, str] = {}
     for number, layer in enumerate(chain(_layers(model, weights, dtype), _buffers(model))):
-        tensors = revert_weight_conversion(model, layer)
+        tensors = encode(revert_weight_conversion(model, layer))
         name, data = _shard(number, tensors)
         places |= dict.fromkeys(tensors, name)
         yield name, data

@@ -50,6 +50,7 @@ class Trainable:
         learning_rate: float,
         betas: tuple[float, float],
     ) -> None:
+        models.check_trainable(name)
         self.tokenizer, self.ranks = tokenizer, ranks
         self._config, self._seed = config, seed
         self._dtype: torch.dtype = getattr(torch, config.dtype)
