@@ -11,6 +11,7 @@ from envfarm.cli import (
     doctor,
     export,
     image,
+    learn,
     midtrain,
     regrade,
     release,
@@ -29,6 +30,7 @@ _app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exception
 _app.command()(run.run)
 _app.command()(view.view)
 _app.command()(serve.serve)
+_app.command()(learn.learn)
 _app.add_typer(release.app, name="release")
 _app.command()(regrade.regrade)
 _app.command()(export.export)

@@ -93,11 +93,11 @@ class _Learner:
             self._say(f"waiting for {settings.min_answers} answers with a reward")
             return
         update = await self._train(lineage, selection)
-        if update and await self._gate_is_free() and self.lineage().current != lineage.current:
-            _log.warning("%s is no longer served, so its update will be made anew", update.parent)
+        if update and not (await self._gate_is_free() and self.lineage().current == update.parent):
+            _log.warning("the gate has moved on, so this update will be made anew")
             return
         self._log.spend(selection.spent, update)
-        if update and await self._gate_is_free():
+        if update:
             self._holds = self._hand_over(update)
 
     async def trainer_for(self, lineage: Lineage) -> Trainer:
