@@ -5,6 +5,7 @@ import math
 import time
 from contextlib import AsyncExitStack
 from dataclasses import asdict
+from functools import partial
 
 from envfarm.controller.activity import Activity
 from envfarm.controller.concurrency import concurrently, task_group
@@ -39,7 +40,15 @@ async def execute(
 ) -> None:
     """However this ends, no VM or process is left, and `run.json` says how it ended."""
     async with Trackers(plan.config.tracking, writer.path) as trackers:
-        await _execute(plan, intake, writer, progress, trackers, site)
+        run = partial(_execute, plan, intake, writer, progress, trackers, site)
+        with recording_the_outcome(writer.finish):
+            if plan.config.sampling.yield_to:
+                # It brings aiohttp, which would slow the start of every run.
+                from envfarm.controller.scavenging import scavenge
+
+                await scavenge(plan, progress, run)
+            else:
+                await run()
 
 
 async def _execute(
@@ -50,27 +59,26 @@ async def _execute(
     trackers: Trackers,
     site: SiteKind,
 ) -> None:
-    with recording_the_outcome(writer.finish):
-        async with AsyncExitStack() as stack, task_group() as beside:
-            activity = Activity()
-            noting = beside.create_task(_keep_notes(writer, progress, activity))
-            if writer.ledger.groups:
-                with progress.stage("comparing the tasks with the run's"):
-                    await check_evaluated(writer.ledger, intake.parts, Phase.EVAL)
-                    await check_heldout(writer, intake.heldout)
-            await trackers.start()
-            checking = beside.create_task(intake.check_in_the_background())
-            running = Running(plan, writer, progress, activity, stack)
-            if plan.config.tracking.prometheus_port is not None:
-                from envfarm.controller.metrics import export
+    async with AsyncExitStack() as stack, task_group() as beside:
+        activity = Activity()
+        noting = beside.create_task(_keep_notes(writer, progress, activity))
+        if writer.ledger.groups:
+            with progress.stage("comparing the tasks with the run's"):
+                await check_evaluated(writer.ledger, intake.parts, Phase.EVAL)
+                await check_heldout(writer, intake.heldout)
+        await trackers.start()
+        checking = beside.create_task(intake.check_in_the_background())
+        running = Running(plan, writer, progress, activity, stack)
+        if plan.config.tracking.prometheus_port is not None:
+            from envfarm.controller.metrics import export
 
-                await export(running)
-            try:
-                await _Run(running, intake, site(running)).run()
-            except BudgetSpent as spent:
-                writer.stop_early(str(spent))
-            checking.cancel()
-            noting.cancel()
+            await export(running)
+        try:
+            await _Run(running, intake, site(running)).run()
+        except BudgetSpent as spent:
+            writer.stop_early(str(spent))
+        checking.cancel()
+        noting.cancel()
 
 
 async def _keep_notes(writer: RunWriter, progress: Progress, activity: Activity) -> None:

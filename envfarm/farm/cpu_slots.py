@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from envfarm.yielding import Hold
+
 
 class CpuSlots:
     def __init__(self, count: int) -> None:
@@ -37,13 +39,18 @@ class CpuClaim:
         self._calls = 0
 
     @asynccontextmanager
-    async def working(self) -> AsyncIterator[None]:
+    async def working(self, hold: Hold | None = None) -> AsyncIterator[None]:
+        """It takes no slots while `hold` is on."""
         self._calls += 1
         try:
             async with self._acquiring:
-                if not self._held:
+                while not self._held:
+                    if hold:
+                        await hold.lifted()
                     await self._slots.take(self._count)
                     self._held = True
+                    if hold and hold.is_on:
+                        self.give_up()
             yield
         finally:
             self._calls -= 1

@@ -36,7 +36,10 @@ def parse(model: type[ModelT], header: Header) -> ModelT:
 
 
 class Line:
-    """`on_tick` is told, a few times a second during a call, whether the guest looks idle."""
+    """`on_tick` is told, a few times a second during a call, whether the guest looks idle.
+
+    `stopped_seconds` gives how long the farm has kept the VM from running during calls, in all.
+    """
 
     def __init__(
         self,
@@ -45,6 +48,7 @@ class Line:
         on_tick: Callable[[bool], None],
         on_break: Callable[[], None],
         on_loss: Callable[[], None],
+        stopped_seconds: Callable[[], float],
     ) -> None:
         self.machine = machine
         self.lost: GuestError | FarmError | None = None
@@ -54,6 +58,7 @@ class Line:
         self._channel = Channel(on_reply, on_break)
         self._on_tick = on_tick
         self._on_loss = on_loss
+        self._stopped_seconds = stopped_seconds
         self._is_held = False
         self._holds = 0
 
@@ -113,7 +118,7 @@ class Line:
     async def wait(self, reply: asyncio.Future[Any], seconds: float) -> bool:
         if reply.done():
             return True
-        clock = LoadFreeClock(self.machine.pids)
+        clock = LoadFreeClock(self.machine.pids, self._stopped_seconds)
         while not reply.done() and seconds > 0:
             await asyncio.wait([reply], timeout=(tick := min(seconds, _TICK_SECONDS)))
             lap = clock.lap(expected=tick)

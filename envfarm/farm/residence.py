@@ -8,10 +8,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
+from envfarm import yielding
 from envfarm.errors import FarmError, GuestError
 from envfarm.farm import host
 from envfarm.farm.admission import Forecast, MemoryBudget, State
 from envfarm.farm.backends.protocol import Machine
+from envfarm.farm.brake import Brake
 from envfarm.farm.channel import Pending
 from envfarm.farm.cpu_slots import CpuClaim
 from envfarm.farm.line import Line
@@ -45,6 +47,8 @@ class Residence:
         self.is_spare = False
         self._budget, self._cpu, self._forecast = terms.budget, terms.cpu, terms.forecast
         self._can_freeze = terms.can_freeze
+        self._hold = yielding.hold()
+        self._brake = Brake(self._hold, self._pid_to_stop)
         self._calls = self._pins = 0
         self._guest_is_busy = False
         self._parked_at: float | None = None
@@ -62,11 +66,11 @@ class Residence:
         try:
             await self._budget.admit(self, self._forecast.mib, is_urgent)
             self._forecast.age()
-            async with self._cpu.working():
-                self.line = Line(
-                    await make(), self._on_reply, self._on_tick, self._thaw, self._begin_closing
-                )
-                await self.line.open(seconds, is_clone=True)
+            async with self._cpu.working(self._hold):
+                hooks = self._on_reply, self._on_tick, self._thaw, self._begin_closing
+                self.line = Line(await make(), *hooks, lambda: self._brake.seconds)
+                with self._brake.during_a_call():
+                    await self.line.open(seconds, is_clone=True)
         except BaseException:
             await self.close()
             raise
@@ -79,9 +83,11 @@ class Residence:
         self._calls += 1
         try:
             await self._come_back()
-            async with self._cpu.working():
+            # What runs in a guest that is not parked could tell that its next call came late.
+            async with self._cpu.working(self._hold if self._parked_at else None):
                 self._unpark()
-                yield
+                with self._brake.during_a_call():
+                    yield
         finally:
             self._calls -= 1
             self._rest_soon()
@@ -180,8 +186,13 @@ class Residence:
 
     def _thaw(self) -> None:
         """A stopped VMM could not say whose fault it is that its channel broke."""
+        self._brake.release()
         if self._parked_at and not self.line.lost:
             self._signal(signal.SIGCONT)
+
+    def _pid_to_stop(self) -> int | None:
+        may_stop = self._can_freeze and self.may_park and self.line.is_connected
+        return self.line.machine.pid if may_stop else None
 
     def _unpark(self) -> None:
         self.line.check()
@@ -255,7 +266,7 @@ class Residence:
     async def _revive(self) -> None:
         await self._budget.admit(self, self._forecast.mib, is_urgent=True)
         try:
-            async with self._cpu.working():
+            async with self._cpu.working(self._hold):
                 await self.line.machine.revive()
                 await self.line.reopen()
         except (FarmError, GuestError, OSError) as error:

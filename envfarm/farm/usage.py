@@ -17,8 +17,10 @@ class Interval(NamedTuple):
 class LoadFreeClock:
     """Measures a VM's time in a way that a busy host does not stretch."""
 
-    def __init__(self, pids: Callable[[], list[int]]) -> None:
+    def __init__(self, pids: Callable[[], list[int]], stopped: Callable[[], float] = float) -> None:
+        """`stopped` counts the seconds in which the VM was not let run."""
         self._pids = pids
+        self._stopped, self._stopped_before = stopped, stopped()
         self._threads = self._sample()
         self._at = time.monotonic()
 
@@ -31,7 +33,8 @@ class LoadFreeClock:
             run_before, wait_before = before.get(thread, (0.0, 0.0))
             ran += run_total - run_before
             starved = max(starved, wait_total - wait_before)
-        wall = self._at - started
+        starved += (stopped := self._stopped()) - self._stopped_before
+        wall, self._stopped_before = self._at - started, stopped
         # The kernel books a wait when it ends, so one lap can come out negative. The sum is right.
         return Interval(min(wall - starved, max(ran, 2 * expected)), idle=ran + starved < wall / 10)
 

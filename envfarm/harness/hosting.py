@@ -11,7 +11,7 @@ from functools import partial
 from pydantic import BaseModel, Field
 
 from envfarm.episode import AgentExit, Context, Segment, Stop, Turn
-from envfarm.errors import FarmError, GuestError, StartError
+from envfarm.errors import FarmError, GuestError, PolicyError, StartError
 from envfarm.farm.hatch import ADDRESS, Hatch, open_hatch
 from envfarm.farm.line import ANSWER_SECONDS, parse
 from envfarm.farm.vm import VM
@@ -87,6 +87,8 @@ class HostedAgent:
             await self._calls.close()
         if self._recording.failure:
             raise self._recording.failure
+        if self._calls.lost_to_a_hold and self.exit.status is not None:
+            raise PolicyError("the agent gave up a request while the run yielded")
         if not self.turns:
             said = self.exit.output.strip()[-_LAST_WORDS_CHARS:]
             words = f"its output ends: {said}" if said else "it printed nothing"

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec
 
+from envfarm import yielding
 from envfarm.config import Limits
 from envfarm.episode import Context, Segment, Stop, ToolCall, Turn
 from envfarm.errors import BudgetSpent, GuestError, PolicyError
@@ -125,7 +126,7 @@ class AgentLoop:
         """A slow engine is not the policy's doing, so it causes an error and never a truncation."""
         started = time.monotonic()
         try:
-            async with asyncio.timeout(self.limits.reply_seconds):
+            async with yielding.hold().timeout(self.limits.reply_seconds):
                 with self.asking(), blaming_the_engine():
                     return await question(*args, **kwargs)
         except TimeoutError:

@@ -3,11 +3,15 @@
 import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
-from envfarm.policy.responder import ChatRequest, Listener, Response
+from envfarm import yielding
+from envfarm.policy.responder import ChatRequest, Listener, Origin, Response
 from envfarm.serving.recording import Recording
 
 _MOST_ABANDONED = 8
+# No shorter hold is taken for the cause, or a process of the policy's could escape its grading.
+LONG_HOLD_SECONDS = 10.0
 
 
 class ModelCalls:
@@ -28,6 +32,9 @@ class ModelCalls:
         self._before_the_first: Callable[[], Awaitable[None]] | None = before_the_first
         self._on_change = on_change
         self._abandoned: dict[bytes, asyncio.Task[Response]] = {}
+        self._hold = yielding.hold()
+        self.lost_to_a_hold: set[bytes] = set()
+        """The requests that a client gave up while the run yielded, and has not sent again."""
 
     async def chat(self, request: ChatRequest, listener: Listener | None = None) -> Response:
         """Gives no pieces, as each would wake the VM."""
@@ -36,14 +43,19 @@ class ModelCalls:
             await prepare()
         earlier = self._abandoned.pop(_key(request), None) if self._abandoned else None
         call = earlier or self._ask(request)
+        held = self._hold.seconds
         try:
             await asyncio.wait([call])
         except asyncio.CancelledError:
+            if self._hold.seconds - held >= LONG_HOLD_SECONDS:
+                self.lost_to_a_hold.add(_key(request))
             if len(self._abandoned) < _MOST_ABANDONED and _key(request) not in self._abandoned:
                 self._abandoned[_key(request)] = call
             else:
                 call.cancel()
             raise
+        if self.lost_to_a_hold:
+            self.lost_to_a_hold.discard(_key(request))
         if self._recording.ended.is_set():
             # The program is about to be killed. What it did on hearing so would be a race.
             await asyncio.Future()
@@ -68,4 +80,5 @@ class ModelCalls:
 
 
 def _key(request: ChatRequest) -> bytes:
-    return hashlib.sha256(ascii(request).encode()).digest()
+    """A retry has an origin of its own."""
+    return hashlib.sha256(ascii(replace(request, origin=Origin())).encode()).digest()

@@ -17,6 +17,7 @@ from contextlib import (
 from dataclasses import replace
 from random import Random
 
+from envfarm import yielding
 from envfarm.config import Limits
 from envfarm.episode import Context, Segment, Stop, Turn
 from envfarm.errors import BudgetSpent, PolicyError
@@ -50,6 +51,7 @@ class Recording:
         """Set with either of those, and by `close`. No request is answered afterwards."""
         self.model_seconds = 0.0
         self._policy, self._limits, self._seed, self._asking = policy, limits, seed, asking
+        self._hold = yielding.hold()
         self._strands = Strands()
         self._asked: Counter[bytes] = Counter()
         self._warm: deque[Thread] = deque()
@@ -126,18 +128,20 @@ class Recording:
         return draft.response
 
     async def _draft(self, strand: Strand, request: ChatRequest) -> Draft:
-        strand.is_busy, deadline = True, asyncio.timeout(self._limits.reply_seconds)
+        strand.is_busy = True
         try:
-            async with deadline:
+            async with self._hold.timeout(self._limits.reply_seconds) as deadline:
                 self._deadlines.add(deadline)
-                draft = await strand.thread.answer(request)
+                try:
+                    draft = await strand.thread.answer(request)
+                finally:
+                    self._deadlines.discard(deadline)
         except TimeoutError:
             if self.ended.is_set():
                 self._refuse_if_ended()
             raise PolicyError(f"no reply within {self._limits.reply_seconds:g} s") from None
         finally:
             strand.is_busy = False
-            self._deadlines.discard(deadline)
             self._keep_warm(strand.thread)
         self._refuse_if_ended()
         return draft

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 
 class HfPolicy:
+    can_yield = True
+
     def __init__(self, argument: str, sampling: Sampling) -> None:
         preflight.require_train_extra()
         self._model = preflight.locate_model(argument)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
+from envfarm import yielding
 from envfarm.errors import EnvfarmError, InputError, TrainerError
 from envfarm.policy.seats import Seat
 from envfarm.processes import tethered
@@ -38,6 +39,7 @@ class TrainingProcess:
 
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
+        self._hold = yielding.hold()
 
     async def launch(self, environment: dict[str, str]) -> None:
         await self._spawn(_WORKER, environment)
@@ -47,10 +49,12 @@ class TrainingProcess:
     ) -> messages.Done:
         async with self._turn:
             try:
-                await self._send(request.line())
-                while isinstance(response := await self._receive(), messages.Progress):
-                    if on_step:
-                        on_step(response.step, response.loss)
+                await self._hold.lifted()
+                with self._hold.telling(self._stand_still):
+                    await self._send(request.line())
+                    while isinstance(response := await self._receive(), messages.Progress):
+                        if on_step:
+                            on_step(response.step, response.loss)
             except BaseException:
                 # Otherwise the next request would get this one's response.
                 await self.close()
@@ -61,11 +65,17 @@ class TrainingProcess:
 
     async def close(self) -> None:
         """Kills the process. Whatever it wrote to disk is atomic, so it needs no warning."""
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+        self._signal(signal.SIGKILL)
         await self._process.wait()
         await asyncio.shield(self._stderr)
+
+    def _stand_still(self, is_held: bool) -> None:
+        self._signal(signal.SIGSTOP if is_held else signal.SIGCONT)
+
+    def _signal(self, number: int) -> None:
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, number)
 
     async def _spawn(self, command: list[str], environment: dict[str, str], *kept: int) -> None:
         self._process = await asyncio.create_subprocess_exec(
@@ -150,6 +160,9 @@ class _Torchrun(TrainingProcess):
         self._server.close()
         await asyncio.shield(asyncio.gather(*self._listeners))
         self._scratch.remove()
+
+    def _stand_still(self, is_held: bool) -> None:
+        """Ranks yield only between requests, as they give up on one that keeps them waiting."""
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._listeners.append(asyncio.create_task(self._listen(reader, writer)))

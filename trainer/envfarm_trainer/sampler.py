@@ -1,15 +1,18 @@
 """Queues the turns of concurrent rollouts for the engine.
 
 All queueing happens on the event loop. The thread only ever runs one forward pass or one short job,
-so turns join and leave, and weights are swapped, between two tokens.
+so turns join and leave, and weights are swapped, between two tokens. While its run yields, the
+thread stands still in its pass, and jobs wait behind that.
 """
 
 import asyncio
+import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
+from envfarm import yielding
 from envfarm.config import Sampling
 from envfarm.errors import PolicyError
 from envfarm_trainer.completion import Completion
@@ -40,6 +43,11 @@ class Sampler:
         self._rollouts: set[Hashable] = set()
         self._released: list[Hashable] = []
         self._arrived = asyncio.Event()
+        self._hold = yielding.hold()
+        self._may_compute = threading.Event()
+        self._may_compute.set()
+        if self._hold.is_possible:
+            engine.before_layer = self._wait_while_held
         self._serving = asyncio.create_task(self._serve())
 
     def context_tokens(self, at_most: int) -> int:
@@ -84,16 +92,31 @@ class Sampler:
         self._settle(list(self._waiting), PolicyError("the hf sampler is closed"))
 
     async def _serve(self) -> None:
-        while True:
-            await self._gather()
-            while batch := list(islice(self._waiting, self.sampling.batch_size)):
-                released, self._released = self._released, []
-                try:
-                    await self.call(self.engine.step, batch, released)
-                except PolicyError as error:
-                    self._settle(batch, error)
-                self._report(batch)
-                self._settle([completion for completion in batch if completion.done])
+        with self._hold.telling(self._on_hold):
+            while True:
+                await self._gather()
+                await self._hold.lifted()
+                while batch := list(islice(self._waiting, self.sampling.batch_size)):
+                    await self._step(batch)
+                    await self._hold.lifted()
+
+    async def _step(self, batch: list[Completion]) -> None:
+        released, self._released = self._released, []
+        try:
+            await self.call(self.engine.step, batch, released)
+        except PolicyError as error:
+            self._settle(batch, error)
+        self._report(batch)
+        self._settle([completion for completion in batch if completion.done])
+
+    def _on_hold(self, is_held: bool) -> None:
+        if is_held:
+            self._may_compute.clear()
+        else:
+            self._may_compute.set()
+
+    def _wait_while_held(self) -> None:
+        self._may_compute.wait()
 
     def _report(self, batch: list[Completion]) -> None:
         for completion in batch:

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 
 class _RemotePolicy:
     _DIALECT: ClassVar[type[Dialect]]
+    can_yield = True
 
     def __init__(self, argument: str, sampling: Sampling) -> None:
         preflight.require_train_extra()

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
+from envfarm import yielding
 from envfarm.config import Sampling
 from envfarm.errors import PolicyError
 from envfarm.policy.openai.waiting import backoff
@@ -39,6 +40,7 @@ class RemoteSampler:
         self.vocabulary = model.vocabulary
         self._model = model
         self._thread = thread
+        self._hold = yielding.hold()
 
     def context_tokens(self, at_most: int) -> int:
         return min(self.pool.board.context_tokens or at_most, at_most)
@@ -58,7 +60,7 @@ class RemoteSampler:
         shunned: Member | None = None
         while not completion.done:
             ask = self._ask(completion)
-            home = await self.pool.home_of(completion.rollout, shunned)
+            home = await self._home_of(completion.rollout, shunned)
             version = self.pool.board.version
             try:
                 sample = await home.sample(ask)
@@ -78,12 +80,20 @@ class RemoteSampler:
                 if losses > self.sampling.engine.retries + len(self.pool.members):
                     raise PolicyError(f"{home.fault} (a turn lost its engine {losses} times)")
 
+    async def _home_of(self, rollout: Hashable, shunned: Member | None) -> Member:
+        """A run yields between pieces. To cancel one would favour those that stop early."""
+        while True:
+            await self._hold.lifted()
+            home = await self.pool.home_of(rollout, shunned)
+            if not self._hold.is_on:
+                return home
+
     def _ask(self, completion: Completion) -> Ask:
         room, temperature = (
             completion.max_tokens - len(completion.token_ids),
             completion.temperature,
         )
-        if completion.in_pieces:
+        if completion.in_pieces or self._hold.is_possible:
             room = min(room, max(len(completion.token_ids), _PIECE_TOKENS[0]), _PIECE_TOKENS[1])
         return Ask(
             prompt=completion.context + completion.token_ids,

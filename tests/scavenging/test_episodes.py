@@ -1,0 +1,112 @@
+"""VMs and episodes under a hold. It never changes a reward."""
+
+import asyncio
+
+import psutil
+import pytest
+
+from agents.puppets import FIX, HELLO, Puppet, agent_task, play, python
+from envfarm.episode import Status
+from envfarm.farm import brake
+from envfarm.harness import model_calls
+from envfarm.policy.scripted import NoopPolicy, Playback
+from scavenging.live import beside, stands_still
+from support import FIXED, add_task, run_group, until, write
+
+pytestmark = pytest.mark.vm
+
+
+def is_stopped(vm):
+    return psutil.Process(vm.link.machine.pid).status() == psutil.STATUS_STOPPED
+
+
+async def yield_for(hold, seconds):
+    hold.set(True)
+    await asyncio.sleep(seconds)
+    hold.set(False)
+
+
+async def test_no_vm_starts_and_none_is_woken(hold, farm, snapshot):
+    async def use_another():
+        async with farm.restore(snapshot):
+            pass
+
+    async with farm.restore(snapshot) as vm:
+        await until(lambda: is_stopped(vm))
+        hold.set(True)
+        async with beside(use_another()) as start, beside(vm.write("a", b"")) as call:
+            assert await stands_still(call, brake.MOST_SECONDS + 0.5) and not start.done()
+            assert is_stopped(vm)
+            hold.set(False)
+            await asyncio.gather(start, call)
+
+
+async def test_a_call_is_stopped_and_its_clock_too(hold, farm, snapshot, monkeypatch):
+    monkeypatch.setattr(brake, "MOST_SECONDS", 1000)
+    async with farm.restore(snapshot) as vm, beside(vm.exec("sleep 1000", timeout=1000)):
+        await until(lambda: vm.link.residence._brake._calls)
+        before = vm.link.busy_seconds
+        # Many short stops, as the clock has its own guard against one long stall.
+        for _ in range(20):
+            hold.set(True)
+            await until(lambda: is_stopped(vm))
+            await yield_for(hold, 0.1)
+            await asyncio.sleep(0)
+        assert not is_stopped(vm)
+        assert vm.link.busy_seconds - before < hold.seconds / 2
+
+
+async def test_a_guest_that_could_tell_is_not_kept_waiting(hold, farm, snapshot, monkeypatch):
+    monkeypatch.setattr(brake, "MOST_SECONDS", 0.1)
+    async with farm.restore(snapshot) as vm, asyncio.timeout(120):
+        await vm.exec("sleep 1000 >/dev/null 2>&1 &")
+        hold.set(True)
+        assert (await vm.exec("echo on")).stdout == b"on\n"
+        monkeypatch.setattr(brake, "MOST_SECONDS", 1000)
+        vm.link.residence.may_park = False
+        assert (await vm.exec("echo on")).stdout == b"on\n"
+
+
+async def test_a_reply_may_be_held_past_its_limit(hold, sandboxes):
+    class Held(Playback):
+        async def reply(self, results):
+            await yield_for(hold, 0 if results else 1.2)
+            return await super().reply(results)
+
+    policy = NoopPolicy("", None)
+    policy.converse = lambda _: Held([[write("calc.py", FIXED)]])
+    limits = {"reply_seconds": 1.0, "seconds": 1.0}
+    [episode] = (await run_group(sandboxes, add_task(), policy, limits=limits)).episodes
+    assert (episode.status, episode.reward, episode.retries) == (Status.FINISHED, 1, 0)
+
+
+async def test_an_agent_programs_reply_may_be_too(hold, sandboxes):
+    async def held():
+        await yield_for(hold, 1.2)
+        return FIX
+
+    episode = await play(sandboxes, agent_task(), Puppet(held), limits={"reply_seconds": 1.0})
+    assert (episode.status, episode.reward) == (Status.FINISHED, 1)
+
+
+@pytest.mark.parametrize("tries_again", [False, True])
+async def test_an_agent_that_gives_up_in_a_hold_is_not_scored(
+    tries_again, hold, sandboxes, monkeypatch
+):
+    monkeypatch.setattr(model_calls, "LONG_HOLD_SECONDS", 0.01)
+    seen, make = [], model_calls.ModelCalls.__init__
+    monkeypatch.setattr(
+        model_calls.ModelCalls, "__init__", lambda *given: (seen.append(given[0]), make(*given))[1]
+    )
+
+    async def held():
+        hold.set(True)
+        await until(lambda: seen[0].lost_to_a_hold)
+        hold.set(False)
+        return "late"
+
+    hello, second = python(HELLO), python(HELLO.replace("hello", "more"))
+    command = f"{hello}; PATIENCE=0.3 {second}; {second if tries_again else 'true'}"
+    episode = await play(sandboxes, agent_task(command=command), Puppet("hi", held))
+    fault = None if tries_again else "the agent gave up a request while the run yielded"
+    assert (episode.error, episode.reward) == (fault, 0 if tries_again else None)
