@@ -25,6 +25,13 @@ VmMemory = Annotated[int, Field(ge=256, le=1 << 18, strict=True)]
 VmDisk = Annotated[int, Field(ge=64, le=1 << 20, strict=True)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Tag = Annotated[str, matching(r"[^!\0][^\0]{0,254}", "up to 255 characters, with no leading !")]
+ServerUrl = Annotated[
+    str,
+    matching(
+        r"https?://[^\s@?#/]+[^\s@?#]*",
+        "a URL such as http://127.0.0.1:8000/v1, with no credentials or query",
+    ),
+]
 TagFilter = Annotated[
     list[Annotated[str, matching(r"!?[^!\0][^\0]{0,254}", "a tag, or ! and a tag")]],
     Field(max_length=256),
@@ -67,7 +74,7 @@ class Sampling(Table):
     threads: Count | None = None
     draft: Name | None = None
     draft_tokens: int = Field(default=4, ge=1, le=64)
-    yield_to: Name | None = None
+    yield_to: ServerUrl | None = None
     api: ApiConfig = ApiConfig()
     engine: EngineConfig = EngineConfig()
 

@@ -62,6 +62,7 @@ class ModelConfig(ServerConfig):
     concurrency: _Concurrency = 8
     max_tokens: Count | None = None
     send_schema: bool = True
+    send_prediction: bool = False
     device: Device = "auto"
     threads: Count | None = None
 

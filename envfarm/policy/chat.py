@@ -44,10 +44,12 @@ class ChatModel(Protocol):
         temperature: float | None = None,
         seed: int | None = None,
         logprobs: bool = False,
+        prediction: str = "",
     ) -> Completion:
         """Raises `ModelError` if there is no whole reply.
 
         A model may pass over any of the options, so check the reply against `schema` yourself.
+        `prediction` is text that much of the reply may repeat. It can change only the speed.
         """
 
 

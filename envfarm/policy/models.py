@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import asdict, dataclass
+from inspect import signature
 from typing import Any, Self
 
 from envfarm.config import ModelConfig
@@ -65,6 +66,8 @@ class _Named:
             {**message, "content": message["content"].encode(errors="replace").decode()}
             for message in messages
         ]
+        if "prediction" not in signature(self._provider.complete).parameters:
+            options.pop("prediction", None)  # It is only for speed, so a plugin need not take it.
         try:
             return await self._provider.complete(encodable, **options)
         except ModelError as error:

@@ -1,20 +1,23 @@
 """Turns a request's body into what a responder is asked. Only a guest's parameters are dropped."""
 
-from typing import Annotated, Any, ClassVar, Self
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError
 from pydantic_core import from_json
 
 from envfarm.inputs import explain
 from envfarm.policy.responder import ChatRequest, Decoding, Refusal, TextRequest
-from envfarm.serving.messages import MAX_TOOLS, SentMessage, SentTool, Shape
+from envfarm.serving.messages import MAX_TOOLS, SentMessage, SentTool, Shape, Text
 
 MAX_MESSAGES = 10_000
 MAX_CHOICES = 128
+# The sampler's thread encodes it for each choice, while no turn advances.
+MAX_PREDICTED_CHARACTERS = 500_000
 
 _TEXT_TOKENS = 16  # OpenAI's default for /v1/completions.
 _WITHOUT_EFFECT = {
-    *("metadata", "store", "service_tier", "prediction"),
+    *("metadata", "service_tier"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 }
 # Many clients always send these, with the values that change nothing.
@@ -42,12 +45,19 @@ class _StreamOptions(Shape):
     include_usage: bool | None = None
 
 
+class _Prediction(Shape):
+    type: Literal["content"]
+    content: Text
+
+
 class Body(Shape):
     ID_PREFIX: ClassVar[str]
 
     model: str = ""
     user: Any = ""
     safety_identifier: Any = ""
+    store: bool = True
+    prediction: _Prediction | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
@@ -85,15 +95,20 @@ class Body(Shape):
             param, _, cause = explain(cls, error).partition(": ")
             raise _invalid(param, cause.replace("a table", "an object")) from None
 
-    def _decodings(self, max_tokens: int | None, logprobs: int | None) -> list[Decoding]:
+    def _decodings(
+        self, max_tokens: int | None, logprobs: int | None, prompts: int = 1
+    ) -> list[Decoding]:
         """No two choices share a seed, even in different requests. The first has the client's."""
         seeds = [
             None if self.seed is None else self.seed % 2**64 + (i << 64) for i in range(self.n)
         ]
-        return [
-            Decoding(max_tokens, self.temperature, self.top_p, tuple(self.stop), seed, logprobs)
-            for seed in seeds
-        ]
+        text = self.prediction.content if self.prediction else ""
+        if len(text) * self.n * prompts > MAX_PREDICTED_CHARACTERS:
+            cause = f"has over {MAX_PREDICTED_CHARACTERS:,} characters, counting it for each choice"
+            raise _invalid("prediction", cause)
+        shared = Decoding(max_tokens, self.temperature, self.top_p, tuple(self.stop))
+        shared = replace(shared, logprobs=logprobs, prediction=text, store=self.store)
+        return [replace(shared, seed=seed) for seed in seeds]
 
 
 class ChatBody(Body):
@@ -159,7 +174,7 @@ class TextBody(Body):
             raise _invalid("prompt", "should be text or token ids, or a list of those; none empty")
         if len(prompts) * self.n > MAX_CHOICES:
             raise _invalid("prompt", f"with n, makes more than {MAX_CHOICES} choices")
-        decodings = self._decodings(self.max_tokens or _TEXT_TOKENS, self.logprobs)
+        decodings = self._decodings(self.max_tokens or _TEXT_TOKENS, self.logprobs, len(prompts))
         return [TextRequest(prompt, decoding) for prompt in prompts for decoding in decodings]
 
 

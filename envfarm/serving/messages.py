@@ -33,6 +33,9 @@ def _part_text(part: object) -> str:
     raise ValueError('each part should be {"type": "text", "text": "..."}')
 
 
+Text = Annotated[str, BeforeValidator(_text_of)]
+
+
 class _Invocation(Shape):
     name: str
     arguments: str
@@ -46,7 +49,7 @@ class _ToolCall(Shape):
 
 class SentMessage(Shape):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_text_of)] = ""
+    content: Text = ""
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: Annotated[list[_ToolCall], Field(max_length=1024, fail_fast=True)] | None = None

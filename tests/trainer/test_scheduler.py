@@ -20,10 +20,11 @@ class Bench:
     def step(self, turns):
         chunks = self.scheduler.plan(turns)
         assert chunks[0].turn is turns[0]
-        assert sum(len(c.tokens) for c in chunks if len(c.tokens) > 1) <= self.prefill_tokens
+        read = [len(chunk.tokens) - chunk.guessed for chunk in chunks]
+        assert sum(size for size in read if size > 1) <= self.prefill_tokens
         written = {}
         for chunk in chunks:
-            tokens = chunk.turn.context + chunk.turn.token_ids
+            tokens = chunk.turn.context + chunk.turn.token_ids + chunk.turn.guess
             assert chunk.tokens == tokens[chunk.start : chunk.end]
             for position in range(chunk.start, chunk.end):
                 assert slot(chunk, position) not in written
@@ -31,12 +32,19 @@ class Bench:
         self.cache |= written
         self.fed += len(written)
         for chunk in chunks:
-            tokens = chunk.turn.context + chunk.turn.token_ids
+            tokens = chunk.turn.context + chunk.turn.token_ids + chunk.turn.guess
             assert all(self.cache[slot(chunk, p)] == tokens[: p + 1] for p in range(chunk.end))
             assert max(chunk.pages) < self.scheduler.pages.extent
-            if chunk.end == length(chunk.turn):
-                chunk.turn.token_ids.append(chunk.turn.random.randrange(2))
+            if chunk.end - chunk.guessed == length(chunk.turn):
+                self.sample(chunk.turn)
         return chunks
+
+    def sample(self, turn):
+        right = turn.random.randint(0, len(turn.guess))
+        turn.token_ids += [*turn.guess[:right], turn.random.randrange(2)]
+        if turn.guess:
+            self.scheduler.confirm(turn)
+            turn.guess = []
 
     def finish(self, *turns):
         """Returns how many tokens that took."""
@@ -54,8 +62,8 @@ def turn(context, rollout=None, tokens=1, **more):
     return Completion(list(context), tokens, Random(rollout), rollout=rollout, **more)
 
 
-def following(last, heard, tokens=1):
-    said = last.context + last.token_ids
+def following(last, heard, tokens=1, cut=0):
+    said = (last.context + last.token_ids)[: -cut or None]
     return turn(said + list(heard), last.rollout, tokens, routed=len(said) - 1)
 
 
@@ -81,11 +89,14 @@ def test_whatever_happens_every_chunk_sees_its_own_context_within_the_bound(
             goes_on = rollout in last and length(last[rollout]) < 90 and event < 0.8
             tokens = random.randint(1, 20)
             last[rollout] = (
-                following(last[rollout], text(20), tokens)
+                following(last[rollout], text(20), tokens, cut=random.choice([0, 0, 3, 20]))
                 if goes_on
                 else turn(text(50), rollout, tokens)
             )
             waiting.append(last[rollout])
+        for each in waiting:
+            if random.random() < 0.3:
+                each.guess = text(40)
         if waiting:
             longest = max(longest, length(waiting[0]))
             bench.step(waiting[:batch_size])
@@ -132,6 +143,14 @@ def test_idle_rollouts_give_way_before_running_turns_and_only_as_far_as_needed()
     for each in running:
         bench.scheduler.release(each.rollout)
     assert bench.finish(following(idle, [5])) == 2 * PAGE_TOKENS + 2
+
+
+def test_a_guess_takes_pages_from_idle_rollouts_but_none_from_a_turn():
+    bench = Bench(capacity=4)
+    bench.finish(turn([1] * PAGE_TOKENS, "idle", routed=1))
+    first = turn([2] * PAGE_TOKENS, "first", routed=1, guess=[0] * 40)
+    chunks = bench.step([first, turn([3] * 2 * PAGE_TOKENS, "later", routed=1)])
+    assert [(chunk.guessed, chunk.last) for chunk in chunks] == [(PAGE_TOKENS, True), (0, True)]
 
 
 def test_restarts_keep_the_system_prompt_and_take_no_more_pages():

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+    from envfarm_trainer.decoding.prediction import Prediction
+
 
 @dataclass(eq=False)
 class Completion:
@@ -41,6 +43,10 @@ class Completion:
     """It does not wait for other turns to share its first pass."""
     in_pieces: bool = False
     """Engines are asked for a few tokens at a time."""
+    prediction: "Prediction | None" = None
+    """The source of its guesses, in place of any draft model."""
+    guess: list[int] = field(default_factory=list)
+    """Tokens that may come next, which the next pass checks. They change only the speed."""
 
     @property
     def done(self) -> bool:

@@ -15,6 +15,7 @@ from envfarm.config import Sampling
 from envfarm.errors import InputError
 from envfarm.policy import chat
 from envfarm_trainer.completion import Completion
+from envfarm_trainer.decoding.prediction import Prediction
 from envfarm_trainer.engine import Engine
 from envfarm_trainer.preflight import first_line
 from envfarm_trainer.serving.constraints import LAYOUT
@@ -58,12 +59,15 @@ class GuidedEngine(Engine):
         schema: Mapping[str, Any] | None,
         temperature: float | None,
         seed: int | None,
+        prediction: str,
     ) -> Answer:
         context = self.chat.opening([dict(message) for message in messages])
         room = self.context_tokens(at_most=_LONGEST_CONTEXT) - len(context)
         answer = Answer(context, min(room, self._max_tokens), Random(seed))
         if temperature is not None:
             answer.temperature = temperature
+        if prediction:
+            answer.prediction = Prediction.of(prediction, context, self._tokenizer, self.vocabulary)
         if schema is not None:
             grammar = LLMatcher.grammar_from_json_schema(json.dumps(dict(schema)), LAYOUT)
             answer.matcher = LLMatcher(self._vocabulary, grammar, log_level=0)

@@ -55,12 +55,15 @@ class HfJudge:
         temperature: float | None = None,
         seed: int | None = None,
         logprobs: bool = False,
+        prediction: str = "",
     ) -> Completion:
         if (sampler := self._sampler) is None:
             raise ModelError("it is not open")
         self.usage.requests += 1
         try:
-            answer = await sampler.call(self._engine.begin, messages, schema, temperature, seed)
+            answer = await sampler.call(
+                self._engine.begin, messages, schema, temperature, seed, prediction
+            )
             if not answer.done:
                 await sampler.complete(answer)
                 self.usage.prompt_tokens += len(answer.context)

@@ -33,9 +33,8 @@ async def merge_with(model: ChatModel, path: str, data: bytes, sketch: str) -> M
         raise Refusal("the file and the sketch are too long for it.")
     text = shown(data).replace("\r\n", "\n")
     try:
-        reply = await model.complete(
-            _prompt(text, "\n".join(unfenced(sketch, path))), temperature=0
-        )
+        prompt = _prompt(text, "\n".join(unfenced(sketch, path)))
+        reply = await model.complete(prompt, temperature=0, prediction=text)
     except PromptRefused:
         raise Refusal("it declined.") from None
     except ModelError as error:

@@ -75,6 +75,7 @@ class OpenAIChat:
         temperature: float | None = None,
         seed: int | None = None,
         logprobs: bool = False,
+        prediction: str = "",
     ) -> Completion:
         request: Request = {"messages": [dict(message) for message in messages]}
         request |= {"temperature": temperature, "seed": seed}
@@ -83,6 +84,8 @@ class OpenAIChat:
         if schema is not None and self._config.send_schema:
             strict = {"name": "reply", "strict": True, "schema": dict(schema)}
             request["response_format"] = {"type": "json_schema", "json_schema": strict}
+        if prediction and self._config.send_prediction:
+            request["prediction"] = {"type": "content", "content": prediction}
         response = await self._send(request)
         if response.choices[0].finish_reason == "length":
             raise await self._unfinished(request, response)

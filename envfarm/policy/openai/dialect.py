@@ -49,6 +49,7 @@ _CONCESSIONS: dict[str, Callable[[Request], Request]] = {
     "tool_choice": partial(_without, {"tool_choice"}),
     "parallel_tool_calls": partial(_without, {"parallel_tool_calls"}),
     "stop": partial(_without, {"stop"}),
+    "prediction": partial(_without, {"prediction"}),
     "reasoning": _without_reasoning,
 }
 

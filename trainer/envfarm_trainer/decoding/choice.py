@@ -38,7 +38,9 @@ _CHECKED_LENGTHS, _CHECKED_PIECE, _CHECKED_STEPS = (PAGE_TOKENS + 1, PAGE_TOKENS
 
 
 @torch.inference_mode()
-def choose(model: PreTrainedModel, name: str, routers: Routers, cache_mib: int | None) -> Decoder:
+def choose(
+    model: PreTrainedModel, name: str, routers: Routers, cache_mib: int | None, for_drafts: bool
+) -> Decoder:
     family = model.config.model_type
     vocabulary = range(min(model.config.get_text_config().vocab_size, 256))
     ids = Random(0).choices(vocabulary, k=max(_CHECKED_LENGTHS) + _CHECKED_STEPS)
@@ -56,6 +58,8 @@ def choose(model: PreTrainedModel, name: str, routers: Routers, cache_mib: int |
         if not (reason := _fault(paged, ids, expected, tolerance)):
             return paged
         paged.detach()
+    if for_drafts:
+        raise InputError(f"model {name}: sampling.draft needs the paged cache, but {reason}")
     padded = PaddedDecoder(model, routers, _PREFILL_TOKENS)
     if fault := _fault(padded, ids, expected, tolerance):
         raise InputError(f"{refusal}: {fault}")

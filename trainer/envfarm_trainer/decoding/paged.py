@@ -56,10 +56,24 @@ class PagedDecoder:
         logits = self._forward(chunks)
         ready = [chunk for chunk in chunks if chunk.last]
         for chunk in ready if self._routers else ():
-            # A token keeps the routes of the pass that led to a log-prob, even if it is read again.
-            chunk.turn.routes += self._routes.take(chunk.slots(chunk.turn.routed), 0).tobytes()
-            chunk.turn.routed = chunk.end
+            if not chunk.guessed:
+                self._record_routes(chunk)
         return [chunk.turn for chunk in ready], logits
+
+    def confirm(self, turn: Completion) -> None:
+        """For a turn with a guess, `advance` gives more logits: a row after each of its tokens.
+
+        Call this once the turn has its tokens. It drops what was wrong, and records the routes.
+        """
+        assert self._scheduler
+        right = self._scheduler.confirm(turn)
+        if self._routers:
+            self._record_routes(right)
+
+    def _record_routes(self, chunk: Chunk) -> None:
+        # A token keeps the routes of the pass that led to a log-prob, even if it is read again.
+        chunk.turn.routes += self._routes.take(chunk.slots(chunk.turn.routed), 0).tobytes()
+        chunk.turn.routed = chunk.end
 
     @cached_property
     def _bound(self) -> int:
@@ -86,7 +100,7 @@ class PagedDecoder:
         ids = send([token for chunk in chunks for token in chunk.tokens], self._device)[None]
         positions = [position for chunk in chunks for position in range(chunk.start, chunk.end)]
         ends = zip(accumulate(len(chunk.tokens) for chunk in chunks), chunks, strict=True)
-        last = [end - 1 for end, chunk in ends if chunk.last]
+        last = [at for end, c in ends if c.last for at in range(end - 1 - c.guessed, end)]
         with self._routers.recording() as chosen:
             logits: Tensor = self._model(
                 input_ids=ids,

@@ -50,12 +50,23 @@ class Pages:
         """The pages that this fills can be adopted at once, before the pass that writes them."""
         full = len(chain.tokens) // PAGE_TOKENS
         chain.tokens += tokens
-        while len(chain.pages) < pages_for(len(chain.tokens)):
-            self._hold(chain, self._returned.pop() if self._returned else self.held)
+        self.reserve(chain, 0)
         for number in range(full, len(chain.tokens) // PAGE_TOKENS):
             key, page = _key(chain, chain.tokens, number), chain.pages[number]
             if self._index.setdefault(key, page) == page:
                 self._keys[page] = key
+
+    def reserve(self, chain: Chain, tokens: int) -> None:
+        """Slots for that many more. Nobody can adopt them, so what they hold may be taken back."""
+        while len(chain.pages) < pages_for(len(chain.tokens) + tokens):
+            self._hold(chain, self._returned.pop() if self._returned else self.held)
+
+    def rewind(self, chain: Chain, tokens: int) -> None:
+        """Keeps at most that many, and no spare page. A full page is kept whole or not at all."""
+        if tokens // PAGE_TOKENS < len(chain.tokens) // PAGE_TOKENS:
+            tokens -= tokens % PAGE_TOKENS
+        del chain.tokens[tokens:]
+        self.trim(chain, pages_for(tokens))
 
     def adopt(self, chain: Chain, tokens: list[int]) -> None:
         """Follows `tokens`, which start with the chain's, as far as others' pages have them."""

@@ -5,6 +5,8 @@ So the first turn always advances, and one that lost pages just reads those toke
 """
 
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import compress, count
+from operator import ne
 from typing import Any, NamedTuple
 
 from envfarm_trainer.completion import Completion
@@ -24,6 +26,8 @@ class Chunk(NamedTuple):
     pages: list[int]
     last: bool
     """It reaches the end of the turn, so a token can be sampled."""
+    guessed: int = 0
+    """How many of its tokens lie beyond that end. A token can be sampled after each."""
 
     def slots(self, start: int) -> list[int]:
         """Where the tokens from that position on lie in the store."""
@@ -63,7 +67,16 @@ class Scheduler:
             if unread:
                 chunks.append(self._feed(turn, chain, unread))
                 budget -= len(unread) if len(unread) > 1 else 0
-        return chunks
+        # Guesses come last, so that they take no page from a turn.
+        return [self._with_guess(each) if each.turn.guess else each for each in chunks]
+
+    def confirm(self, turn: Completion) -> Chunk:
+        """Once a turn with a guess is sampled: keeps and returns the part that was right."""
+        chain = self._running[turn]
+        start, end = len(chain.tokens), length(turn) - 1
+        self.pages.extend(chain, right := turn.guess[: end - start])
+        self.pages.rewind(chain, end)
+        return Chunk(turn, right, start, end, chain.pages, last=True)
 
     def release(self, rollout: Hashable) -> None:
         for turn in [turn for turn in self._running if turn.rollout == rollout]:
@@ -76,11 +89,10 @@ class Scheduler:
             chain = Chain()
             if not turn.routed:
                 self._opening.add(turn)
-        elif chain.tokens != turn.context[: min(len(chain.tokens), len(turn.context) - 1)]:
-            # The context has restarted, and may still begin as it did.
-            stale, chain = chain, Chain()
-            self.pages.adopt(chain, turn.context[:-1])
-            self.pages.trim(stale)
+        elif chain.tokens != (known := turn.context[:-1][: len(chain.tokens)]):
+            # The context has restarted or lost its end, and may still begin as it did.
+            differences = compress(count(), map(ne, chain.tokens, known))
+            self.pages.rewind(chain, next(differences, len(known)))
         self._running[turn] = chain
         return chain
 
@@ -109,6 +121,16 @@ class Scheduler:
         if (last := end == length(turn)) and turn in self._opening:
             self._keep_opening(turn, chain)
         return Chunk(turn, tokens, start, end, chain.pages, last)
+
+    def _with_guess(self, chunk: Chunk) -> Chunk:
+        """Cuts the turn's guess to what there is room for."""
+        if not chunk.last:
+            return chunk
+        chain, guess = self._running[chunk.turn], chunk.turn.guess
+        self._make_room(chain, len(guess), later=[])
+        del guess[self.pages.room(chain) :]
+        self.pages.reserve(chain, size := len(guess))
+        return chunk._replace(tokens=chunk.tokens + guess, end=chunk.end + size, guessed=size)
 
     def _keep_opening(self, turn: Completion, chain: Chain) -> None:
         self._opening.remove(turn)

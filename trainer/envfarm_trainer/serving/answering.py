@@ -20,6 +20,7 @@ from envfarm.policy.responder import (
 )
 from envfarm_trainer import toolcalls
 from envfarm_trainer.completion import Completion
+from envfarm_trainer.decoding.prediction import Prediction
 from envfarm_trainer.serving.holding import Unfolding, UpToStop
 from envfarm_trainer.source import TokenSource
 from envfarm_trainer.syntaxes import Syntax
@@ -54,8 +55,8 @@ async def answer(
 ) -> Response:
     """Of `request.decoding`, the seed and `max_tokens` are for the caller to put in `turn`.
 
-    An engine may have sampled on past a stop string. The turn keeps those tokens, and the
-    response's `sampled_tokens` leaves them out.
+    An engine, or a pass with a guess, may have sampled on past a stop string. The turn keeps
+    those tokens, and the response's `sampled_tokens` leaves them out.
     """
     if request.decoding.logprobs and not source.embedded:
         param = "logprobs" if isinstance(request, TextRequest) else "top_logprobs"
@@ -91,6 +92,14 @@ async def verbatim(
     if decoding.top_p == 0:
         turn.temperature = 0.0
     turn.top_p, turn.alternatives = decoding.top_p or 1.0, decoding.logprobs or 0
+    if decoding.prediction and source.embedded:
+        turn.prediction = await source.call(
+            Prediction.of,
+            decoding.prediction,
+            turn.context,
+            source.chat.tokenizer,
+            source.vocabulary,
+        )
     reader = _Reader(await speller_of(source), turn, decoding, listener)
     turn.on_tokens = reader.read_on if listener or decoding.stop else None
     try:
@@ -158,7 +167,9 @@ class _Reader:
         self.read_on()
         turn, up_to = self._turn, self._up_to
         count = self._count if up_to.is_reached else len(turn.token_ids)
-        if not up_to.is_reached:
+        if up_to.is_reached:
+            turn.stopped = False  # Any stop token came later.
+        else:
             self._text += [up_to.add(self._utf8.decode(b"", final=True)), up_to.held]
         return Response(
             reply=Reply("".join(self._text), sampled_tokens=count),
