@@ -12,12 +12,12 @@ import time
 import types
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
-from envfarm import plugins
+from envfarm import plugins, yielding
 from envfarm.farm import stopwatch
 
 _TICK_SECONDS = 0.5
@@ -45,6 +45,12 @@ class _Call:
         self.blocked_seconds = 0.0
         self.is_abandoned = False
         self.offence: asyncio.Future[str] = self.loop.create_future()
+        self._pause = ExitStack()
+
+    def pause_if(self, is_held: bool) -> None:
+        self._pause.close()
+        if is_held:
+            self._pause.enter_context(self.watch.paused())
 
 
 _current: ContextVar[_Call] = ContextVar("the grader that this code belongs to")
@@ -65,7 +71,8 @@ async def within(limit: float, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     _calls.add(call)
     task = asyncio.create_task(run())
     try:
-        await _wait(call, limit, task, call.offence)
+        with yielding.hold().telling(call.pause_if):
+            await _wait(call, limit, task, call.offence)
         if call.offence.done():
             raise Stopped(call.offence.result())
         if not task.done():

@@ -163,7 +163,8 @@ class HostedAgent:
         if not self._is_over:
             # A client that has hung up is sent nothing.
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._hatch.answered.wait(), _DELIVERY_SECONDS)
+                async with asyncio.timeout(_DELIVERY_SECONDS):
+                    await self._hatch.answered.wait()
 
     async def _freeze(self) -> None:
         """A guest that fails here is found out by the next call."""

@@ -1,6 +1,7 @@
 """VMs and episodes under a hold. It never changes a reward."""
 
 import asyncio
+import time
 
 import psutil
 import pytest
@@ -43,17 +44,17 @@ async def test_no_vm_starts_and_none_is_woken(hold, farm, snapshot):
 
 async def test_a_call_is_stopped_and_its_clock_too(hold, farm, snapshot, monkeypatch):
     monkeypatch.setattr(brake, "MOST_SECONDS", 1000)
-    async with farm.restore(snapshot) as vm, beside(vm.exec("sleep 1000", timeout=1000)):
+    async with farm.restore(snapshot) as vm, beside(vm.exec("yes >/dev/null", timeout=1000)):
         await until(lambda: vm.link.residence._brake._calls)
-        before = vm.link.busy_seconds
+        before, began = vm.link.busy_seconds, time.monotonic()
         # Many short stops, as the clock has its own guard against one long stall.
-        for _ in range(20):
+        for _ in range(15):
             hold.set(True)
             await until(lambda: is_stopped(vm))
             await yield_for(hold, 0.1)
-            await asyncio.sleep(0)
+            await asyncio.sleep(0.03)
         assert not is_stopped(vm)
-        assert vm.link.busy_seconds - before < hold.seconds / 2
+        assert vm.link.busy_seconds - before < time.monotonic() - began - hold.seconds / 2
 
 
 async def test_a_guest_that_could_tell_is_not_kept_waiting(hold, farm, snapshot, monkeypatch):

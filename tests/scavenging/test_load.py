@@ -7,6 +7,7 @@ import pytest
 
 from envfarm.config.serve import engine_ports
 from envfarm.errors import InputError
+from envfarm.farm import hangs
 from envfarm.serving import access, load, queueing
 from envfarm.serving.load import LoadWatch
 from scavenging.live import beside, live, stands_still
@@ -91,14 +92,19 @@ def test_only_engines_have_ports():
     assert engine_ports("hf:http://a:1") == []
 
 
-async def test_a_timeout_leaves_out_the_hold(hold):
-    async def wait():
+async def test_the_deadlines_of_replies_and_of_plugins_leave_out_the_hold(hold):
+    async def reply():
         async with hold.timeout(0.02):
             await asyncio.Future()
 
+    async def plugin():
+        with pytest.raises(hangs.Hung):
+            await hangs.within(0.02, asyncio.Event().wait())
+
     hold.set(True)
-    waiting = asyncio.create_task(wait())
-    assert await stands_still(waiting, 0.15)
+    replying, working = asyncio.create_task(reply()), asyncio.create_task(plugin())
+    assert await stands_still(replying, 0.15) and not working.done()
     hold.set(False)
+    await working
     with pytest.raises(TimeoutError):
-        await waiting
+        await replying
