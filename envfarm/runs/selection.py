@@ -15,7 +15,7 @@ from envfarm.episode import Status
 from envfarm.errors import InputError
 from envfarm.inputs import suggest
 from envfarm.runs.episode_files import files_of
-from envfarm.runs.rows import EpisodeRow, Flag, Phase, read_episodes
+from envfarm.runs.rows import EpisodeRow, Flag, Phase
 
 MOST_FILTER_CHARS = 1000
 
@@ -104,11 +104,6 @@ class Selection:
         fields = json.loads(stored)
         searched = [fields.get(key) for key in _SEARCHED] if isinstance(fields, dict) else []
         return any(self.text in text.lower() for text in _strings(searched))
-
-
-def select(run: Path, selection: Selection) -> Iterator[EpisodeRow]:
-    admitted = filter(selection.admits, read_episodes(run))
-    return (row for row in admitted if selection.finds_text(run, row))
 
 
 def _strings(value: object) -> Iterator[str]:

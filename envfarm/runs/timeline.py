@@ -1,11 +1,6 @@
 """The rows of `timeline.jsonl`: what a run was doing, every few seconds."""
 
-from pathlib import Path
-
 from pydantic import BaseModel
-
-from envfarm.inputs import validate
-from envfarm.runs import rows
 
 
 class Moment(BaseModel):
@@ -25,16 +20,3 @@ class Moment(BaseModel):
     hibernated: int
     spare: int
     memory_mib: int
-
-
-def read_timeline(run: Path) -> list[Moment]:
-    """In order of time. Empty for a run that kept none."""
-    moments: list[Moment] = []
-    if (run / rows.TIMELINE).exists():
-        for place, row in rows.read_rows(run / rows.TIMELINE):
-            moment = validate(Moment, row, place)
-            # A resume goes on from the last note in `run.json`, which may be a little earlier.
-            while moments and moments[-1].seconds >= moment.seconds:
-                moments.pop()
-            moments.append(moment)
-    return moments

@@ -248,7 +248,7 @@ class Pooled(AsyncExitStack):
 
     @property
     def versions(self):
-        return {status.name: status.version for status in self.pools.status()}
+        return {keeper.seat.name: keeper.version for keeper in self.pools.crew.keepers}
 
     async def sample(self, version=0, groups=1):
         """The versions of the tokens that these groups were given."""

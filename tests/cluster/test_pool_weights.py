@@ -34,7 +34,7 @@ async def test_the_trainer_waits_for_no_pool_and_a_group_waits_for_its_version(r
         await rig.learner.swap(version)
     waiting = asyncio.create_task(rig.sample(version=4))
     assert await rig.sample(version=0) == {0} and not waiting.done()
-    assert rig.pools.status()[0].lag == 4
+    assert rig.versions == {"slow": 0}
     gate.set()
     assert await waiting == {4} and asked == [1, 4]
 
@@ -105,7 +105,7 @@ async def test_a_lost_pool_is_replaced_and_its_group_runs_again(rig, how):
         old.actor.kill()
     assert await sampling == {1}
     assert rig.host.given[0] == "main" and rig.host.given[-1] == "main#2"
-    assert rig.pools.status()[0].restarts == 1 and list(rig.runner.status().pools) == ["main#2"]
+    assert list(rig.runner.status().pools) == ["main#2"]
 
 
 async def test_a_pool_that_cannot_be_placed_holds_no_other_up(rig, caplog):

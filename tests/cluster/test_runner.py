@@ -19,7 +19,6 @@ from envfarm.errors import FarmError, InputError
 from support import add_task
 
 TASK = add_task()
-EVENTS = ["group"] * 6 + ["join", "pool"] * 2 + ["drain", "die", "cancel", "cut", "report"]
 
 
 def in_virtual_time(test):

@@ -1,6 +1,6 @@
-"""Rows of `episodes.jsonl`, made up."""
+"""Rows of `episodes.jsonl`: made up, or picked from a run."""
 
-from envfarm.runs.rows import EpisodeRow
+from envfarm.runs.rows import EpisodeRow, read_episodes
 
 
 def row(reward=1.0, task="add", step=None, **fields):
@@ -18,3 +18,7 @@ def row(reward=1.0, task="add", step=None, **fields):
         "seconds": {},
     }
     return EpisodeRow(reward=reward, task=task, step=step, **defaults | fields)
+
+
+def select(run, selection):
+    return [r for r in read_episodes(run) if selection.admits(r) and selection.finds_text(run, r)]

@@ -6,8 +6,8 @@ import socket
 import pytest
 
 from envfarm.controller.activity import Activity
-from envfarm.runs.timeline import read_timeline
-from support import ADD_TOML, ROOT, add_task_folder, envfarm, read_rows, write_files
+from envfarm.runs.timeline import Moment
+from support import ADD_TOML, add_task_folder, envfarm, read_rows, write_files
 
 JUDGE = """
 from envfarm import Grader, Score
@@ -47,7 +47,8 @@ def test_a_run_records_its_timeline_and_what_is_worth_a_look(tmp_path):
     row = read_rows(tmp_path / "out/episodes.jsonl")[0]
     assert list(row["scores"].values()) == [1, 0, 0]
     assert row["flags"] == ["disagreement", "protected"]
-    busiest = max(read_timeline(tmp_path / "out"), key=lambda m: (m.jobs["farm"], m.running))
+    moments = map(Moment.model_validate, read_rows(tmp_path / "out/timeline.jsonl"))
+    busiest = max(moments, key=lambda m: (m.jobs["farm"], m.running))
     assert (busiest.jobs["farm"], busiest.busy["farm"], busiest.running) == (2, 1, 2)
     assert busiest.stages == ["evaluation"]
 
@@ -61,14 +62,3 @@ def test_totals_count_every_job_and_outlast_a_lap():
     now = 5
     totals = activity.totals()
     assert (totals.busy["farm"], totals.jobs["farm"], totals.jobs["trainer"]) == (3, 6, 0)
-
-
-def test_a_timeline_never_goes_back_and_may_be_missing(tmp_path):
-    counts = dict.fromkeys(
-        ["episodes", "running", "parked", "hibernated", "spare", "memory_mib"], 0
-    )
-    rest = counts | {"span": 1, "stages": [], "jobs": {}, "busy": {}}
-    lines = [json.dumps(rest | {"seconds": seconds}) for seconds in (1, 2, 3, 4, 2.5, 3.5)]
-    (tmp_path / "timeline.jsonl").write_text("\n".join([*lines, '{"seconds": 4']))
-    assert [moment.seconds for moment in read_timeline(tmp_path)] == [1, 2, 2.5, 3.5]
-    assert read_timeline(ROOT / "tests/stored/run-1") == []

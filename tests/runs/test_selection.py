@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from envfarm.errors import InputError
-from envfarm.runs.selection import Selection, select
-from runs.rows import row
+from envfarm.runs.selection import Selection
+from runs.rows import row, select
 from support import ROOT
 
 ROWS = {
@@ -103,5 +103,5 @@ def test_text_is_found_where_it_was_written_and_not_in_the_json_around_it(run, t
 
 def test_a_pruned_episode_is_selected_but_has_no_text(run):
     shutil.rmtree(run / "transcripts")
-    assert len(list(select(run, Selection()))) == 2
-    assert not list(select(run, Selection.parse(text="read_file")))
+    assert len(select(run, Selection())) == 2
+    assert not select(run, Selection.parse(text="read_file"))

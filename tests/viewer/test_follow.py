@@ -5,8 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envfarm.viewer import follow
+from envfarm.viewer.curves import timeline
 from envfarm.viewer.follow import Tail
 from envfarm.viewer.run import Run, Step
+from support import ROOT
 from viewer import recorded
 
 
@@ -66,3 +68,10 @@ def test_a_run_is_live_while_its_writer_holds_the_lock(tmp_path):
     os.utime(tmp_path / ".lock", (0, 0))
     run.refresh()
     assert (run.status, run.version) == ("killed", version + 1)
+
+
+def test_a_timeline_never_goes_back_and_may_be_missing(tmp_path):
+    recorded.start(tmp_path).finish("finished")
+    recorded.append(tmp_path / "timeline.jsonl", *map(recorded.moment, (10, 20, 30, 40, 25, 35)))
+    assert [moment["to"] for moment in timeline(Run(tmp_path))] == [10, 20, 25, 35]
+    assert timeline(Run(ROOT / "tests/stored/run-1")) == []

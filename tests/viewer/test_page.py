@@ -3,7 +3,8 @@
 import pytest
 
 from envfarm.episode import Check, Turn
-from envfarm.runs.selection import Selection, select
+from envfarm.runs.selection import Selection
+from runs.rows import select
 from support import ROOT
 from viewer import recorded
 from viewer.serving import drawn, listed, opened, press, until, visit

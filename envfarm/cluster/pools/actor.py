@@ -23,7 +23,6 @@ Scores = list[float] | None
 class Report(NamedTuple):
     lines: list[LogLine]
     spent: Spending | None
-    talks: int
     down: str | None
 
 
@@ -93,7 +92,7 @@ class PoolActor(Leased):
     async def report(self) -> Report:
         is_service, down = self._recipe.kind.is_service, self._talks.down
         spent = cast(ServicePolicy, self.policy).spending() if is_service else None
-        return Report(self._log.take(), spent, len(self._talks), str(down) if down else None)
+        return Report(self._log.take(), spent, str(down) if down else None)
 
     async def take_turn(self, key: str, turn: Turn) -> Reply:
         return await self._talks.take_turn(key, turn)

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple
 
 from envfarm.cluster.calls import call
 from envfarm.cluster.pools.board import Board, Wanted
@@ -14,16 +13,6 @@ from envfarm.policy.learning import Trainer
 _log = logging.getLogger(__name__)
 
 _MOST_FALSE_STARTS = 2
-
-
-class PoolStatus(NamedTuple):
-    name: str
-    is_up: bool
-    version: int | None
-    lag: int | None
-    """How many versions it is behind the trainer."""
-    restarts: int
-    conversations: int
 
 
 class Crew:
@@ -62,20 +51,6 @@ class Crew:
         board.notify()
         await self._until(lambda: not board.is_awaited or self._is_held(version))
         board.is_awaited = False
-
-    def status(self) -> list[PoolStatus]:
-        newest = self.board.wanted.version if self.board.wanted else 0
-        return [
-            PoolStatus(
-                name=each.seat.name,
-                is_up=each.version is not None,
-                version=each.version,
-                lag=None if each.version is None else newest - each.version,
-                restarts=each.restarts,
-                conversations=each.talks,
-            )
-            for each in self.keepers
-        ]
 
     async def _guard(self, job: Callable[[], Awaitable[None]]) -> None:
         try:

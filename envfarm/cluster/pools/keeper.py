@@ -44,7 +44,6 @@ class Keeper:
     refused: Wanted | None = None
     false_starts: int = 0
     restarts: int = 0
-    talks: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
 
     async def run(self) -> None:
@@ -164,7 +163,7 @@ class Keeper:
     async def _hear(self, pool: PoolHandle) -> Report:
         report: Report = await call(pool.actor.report.remote())
         log_again(report.lines, self._prefix)
-        self.board.spent, self.talks = report.spent, report.talks
+        self.board.spent = report.spent
         return report
 
     def _serve(self, version: int) -> None:

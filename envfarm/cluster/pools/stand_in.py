@@ -6,7 +6,7 @@ from typing import cast
 from envfarm.cluster.depot import Depot
 from envfarm.cluster.pools.board import Board
 from envfarm.cluster.pools.client import HostPolicy
-from envfarm.cluster.pools.crew import Crew, PoolStatus
+from envfarm.cluster.pools.crew import Crew
 from envfarm.cluster.pools.keeper import Keeper
 from envfarm.cluster.pools.recipe import Recipes, seats_of
 from envfarm.cluster.runner import ClusterRunner
@@ -56,9 +56,6 @@ class Pools:
         self.for_hosts = HostPolicy(None, config.sampling, kind.answers_agents, renew_seconds)
         kinds = {_Service: kind.is_service, _Engines: kind.is_engine, _Sampler: kind.has_weights}
         self.stand_in = next(filter(kinds.get, kinds), _StandIn)(policy, self.crew)
-
-    def status(self) -> list[PoolStatus]:
-        return self.crew.status() if self.crew else []
 
 
 class _StandIn:

@@ -69,9 +69,6 @@ class Talks:
         self._service = policy if isinstance(policy, ServicePolicy) else None
         self._talks: dict[str, _Talk] = {}
 
-    def __len__(self) -> int:
-        return len(self._talks)
-
     async def take_turn(self, key: str, turn: Turn) -> Reply:
         async def work(talk: _Talk) -> Reply:
             conversation: Conversation = talk.held
