@@ -1,17 +1,16 @@
 """A guest's way out. It has no network device: its agent asks, and the host connects for it."""
 
-import asyncio
 import logging
 from collections import deque
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
-from typing import Any
 
 from pydantic import BaseModel, Field
 
 from envfarm.errors import FarmError, GuestError
 from envfarm.farm.dialer import Dialer, Refused
+from envfarm.farm.errands import Errands
 from envfarm.farm.line import parse
 from envfarm.farm.link import Link
 from envfarm.farm.relay import relay
@@ -77,37 +76,27 @@ class _Gateway:
         self.refusals: deque[str] = deque(maxlen=_REFUSALS_KEPT)
         self._link = link
         self._dialer = dialer
-        self._room = asyncio.Semaphore(_MOST_REQUESTS)
+        self._errands = Errands(_MOST_REQUESTS, self._on_failure)
         self._connections = 0
-        self._tasks: set[asyncio.Task[None]] = set()
 
     def open(self) -> None:
-        self._start(self._take_requests())
+        self._errands.start(self._take_requests())
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._errands.close()
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._on_done)
-
-    def _on_done(self, task: asyncio.Task[None]) -> None:
-        self._tasks.remove(task)
-        self._room.release()
-        error = None if task.cancelled() else task.exception()
+    def _on_failure(self, error: BaseException) -> None:
         if isinstance(error, GuestError | FarmError):
             self._link.residence.line.end(error)
-        elif error and not isinstance(error, OSError):
+        elif not isinstance(error, OSError):
             # A guest that went on with no network would be scored for the farm's fault.
             self._link.residence.line.end(FarmError(f"the VM's network failed: {error!r}"))
 
     async def _take_requests(self) -> None:
         """While this waits, the VM may be parked or hibernated."""
-        while await self._room.acquire():
+        while await self._errands.room.acquire():
             request = parse(_Request, (await self._link.poll("network_request"))[0])
-            self._start(self._serve(request))
+            self._errands.start(self._serve(request))
 
     async def _serve(self, request: _Request) -> None:
         async with self._link.pinned():

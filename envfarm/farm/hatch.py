@@ -6,13 +6,13 @@ the VM from being parked, and a fork has neither the port nor its connections.
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any
 
 from pydantic import BaseModel, Field
 
 from envfarm.errors import FarmError, GuestError
+from envfarm.farm.errands import Errands
 from envfarm.farm.line import parse
 from envfarm.farm.link import Link
 from envfarm.farm.streams import Stream
@@ -52,39 +52,29 @@ class Hatch:
         """Set whenever bytes have been sent to the guest."""
         self._link = link
         self._server = server
-        self._room = asyncio.Semaphore(MAX_CONNECTIONS)
+        self._errands = Errands(MAX_CONNECTIONS, self._on_failure)
         self._unanswered: dict[socket.socket, int] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._start(self._accept(listener.stream))
+        self._errands.start(self._accept(listener.stream))
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._errands.close()
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._on_done)
-
-    def _on_done(self, task: asyncio.Task[None]) -> None:
-        self._tasks.remove(task)
-        self._room.release()
-        if error := None if task.cancelled() else task.exception():
-            if not isinstance(error, GuestError | FarmError):
-                # A guest that went on with no model would be scored for the farm's fault.
-                error = FarmError(f"the VM's endpoint failed: {error!r}")
-            self._link.residence.line.end(error)
+    def _on_failure(self, error: BaseException) -> None:
+        if not isinstance(error, GuestError | FarmError):
+            # A guest that went on with no model would be scored for the farm's fault.
+            error = FarmError(f"the VM's endpoint failed: {error!r}")
+        self._link.residence.line.end(error)
 
     async def _accept(self, listener: int) -> None:
         """Past the limit, connections wait in the guest."""
-        while await self._room.acquire():
+        while await self._errands.room.acquire():
             try:
                 header, _ = await self._link.poll("tcp_accept", visitor=_VISITOR, stream=listener)
             except OSError:
-                self._room.release()
+                self._errands.room.release()
                 await asyncio.sleep(_RETRY_SECONDS)
             else:
-                self._start(self._serve(Stream(self._link, parse(_Opened, header).stream)))
+                self._errands.start(self._serve(Stream(self._link, parse(_Opened, header).stream)))
 
     async def _serve(self, inside: Stream) -> None:
         near, far = socket.socketpair()
