@@ -11,7 +11,7 @@ from envfarm.runs import rows
 from envfarm.runs.attention import flags_of, scores_of
 from envfarm.runs.disk import to_json
 from envfarm.runs.prompts import share, write_prompts
-from envfarm.runs.rows import EpisodeRow, Phase
+from envfarm.runs.rows import EpisodeRow
 from envfarm.runs.start import Start
 from envfarm.task import Task
 
@@ -57,7 +57,7 @@ def encode(workspace: Tree, episodes: Iterable[Episode]) -> Encoded:
             to_json({"format": rows.FORMAT, **parts}),
             unified_diff(workspace, episode.submission),
         )
-        encoded.episodes.append(EncodedEpisode(_own_row(episode), *map(str.encode, texts)))
+        encoded.episodes.append(EncodedEpisode(own_row(episode), *map(str.encode, texts)))
     return encoded
 
 
@@ -91,14 +91,8 @@ def remove_files(run: Path, episode_ids: Iterable[str]) -> None:
             path.unlink(missing_ok=True)
 
 
-def row_of(
-    episode: Episode, group: str, phase: Phase, step: int | None, task_digest: str | None
-) -> EpisodeRow:
-    place = {"group": group, "phase": phase, "step": step, "task_digest": task_digest}
-    return EpisodeRow(**_own_row(episode) | place)
-
-
-def _own_row(episode: Episode) -> dict[str, Any]:
+def own_row(episode: Episode) -> dict[str, Any]:
+    """The fields of its row, but for its place in the run."""
     return episode.model_dump(include=_COPIED_TO_THE_ROW) | {
         "turns": len(episode.turns),
         "sampled_tokens": sum(turn.sampled_tokens for turn in episode.turns),

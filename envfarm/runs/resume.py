@@ -15,7 +15,7 @@ from envfarm.inputs import validate
 from envfarm.runs import rows
 from envfarm.runs.changes import Change, config_changes
 from envfarm.runs.disk import append_rows, draft_of, flush, to_json, write_json, writing
-from envfarm.runs.episode_files import files_of, remove_files, row_of
+from envfarm.runs.episode_files import files_of, own_row, remove_files
 from envfarm.runs.ledger import episode_id, split_id
 from envfarm.runs.lock import RunLock
 from envfarm.runs.reader import Facts, read_episode, read_json
@@ -93,7 +93,8 @@ class ResumedWriter(RunWriter):
                 continue
             with suppress(InputError):
                 episode = read_episode(self.path, id_).episode
-                row = row_of(episode, group, last.phase, last.step, last.task_digest)
+                place = last.model_dump(include={"phase", "step", "task_digest"})
+                row = EpisodeRow(**own_row(episode), group=group, **place)
                 append_rows(self.path / rows.EPISODES, [row.model_dump()])
                 self._take_in(row)
 

@@ -150,6 +150,16 @@ def test_a_failed_evaluation_runs_its_errors_again_and_nothing_else(evaluation, 
     assert (facts()["error"], facts()["resumes"][0]["retried_errors"]) == (None, 2)
 
 
+def test_a_group_whose_rows_were_cut_is_completed_from_its_transcripts(evaluation):
+    assert run(*RESUME) == 0
+    rows = Path("out/episodes.jsonl").read_text()
+    Path("out/episodes.jsonl").write_text("".join(rows.splitlines(keepends=True)[:-1]))
+    Path("ran").write_text("")
+    amend(status="running")
+    assert run(*RESUME) == 0
+    assert (Path("out/episodes.jsonl").read_text(), Path("ran").read_text()) == (rows, "")
+
+
 def test_a_killed_run_keeps_its_errors_and_they_count_in_its_budget(evaluation, capsys):
     fail_on("eval-00000-00[02]", "--set", "concurrency=1")
     amend(status="running")
