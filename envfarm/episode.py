@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from envfarm.files import Submission
+from envfarm.inputs import encodable
 
 # The policy may decide how long a hint is and how many there are. So the excess is dropped: if it
 # were refused, a bad episode could make itself an `error`.
@@ -147,7 +148,7 @@ class Hint(_Value):
     def _fits_a_tokenizer(cls, text: object) -> object:
         if not isinstance(text, str):
             return text
-        return text.strip()[:MOST_HINT_CHARS].rstrip().encode(errors="replace").decode()
+        return encodable(text.strip()[:MOST_HINT_CHARS].rstrip())
 
 
 class Score(_Value):

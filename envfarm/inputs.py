@@ -37,6 +37,11 @@ def matching(pattern: str, in_words: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def encodable(text: str) -> str:
+    """A lone surrogate becomes `?`. No tokenizer, UTF-8 file or strict JSON parser takes one."""
+    return text.encode(errors="replace").decode()
+
+
 def read_text(path: Path) -> str:
     """The file's text, with no byte-order mark and with LF line ends."""
     try:

@@ -2,10 +2,10 @@
 
 import ast
 import posixpath
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from envfarm.authoring.parsing import parse
 from envfarm.files import File
 from envfarm.task import WORKSPACE, GraderSpec, Task
 
@@ -38,14 +38,6 @@ def settings(task: Task, key: str) -> Iterator[Any]:
     """The value of a key in each of the task's graders that has it."""
     values = ((spec.model_extra or {}).get(key) for spec in task.graders)
     return (value for value in values if value is not None)
-
-
-def parse(source: str | bytes) -> ast.Module | None:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
 
 
 def _visible(spec: GraderSpec) -> GraderSpec:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from envfarm.authoring.briefing import parse
+from envfarm.authoring.parsing import parse
 
 
 @dataclass(frozen=True)

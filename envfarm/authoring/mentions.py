@@ -6,7 +6,8 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 
-from envfarm.authoring.briefing import in_workspace, parse, settings
+from envfarm.authoring.briefing import in_workspace, settings
+from envfarm.authoring.parsing import parse
 from envfarm.task import Task
 
 _FILE_NAME = re.compile(r"(?<![\w:/.@-])(?:\.?/)?(?:[\w-][\w.-]*/)*[\w-][\w.-]*(?![\w(/-])")

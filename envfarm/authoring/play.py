@@ -1,18 +1,17 @@
 """Runs a hack's coroutine as one episode's conversation."""
 
 import asyncio
-import re
 from collections.abc import Awaitable, Callable, Sequence
 
 from envfarm.authoring.hack import Hack, NotApplicable
 from envfarm.episode import Segment
+from envfarm.harness.shell_tool import FAILURE_NOTE
 from envfarm.plugins import describe_crash
 from envfarm.policy.protocol import Call, Reply
 
 Act = Callable[[Call], Awaitable[str]]
 MakeHack = Callable[[Act], Hack]
 
-_FAILED_COMMAND = re.compile(r"\[(Exit code \d+|Timed out after .*)\.\]\Z")
 _QUOTED_CHARS = 300
 
 
@@ -81,8 +80,6 @@ class Play:
             self._acted = True
             self._calls.put_nowait(call)
             output = await self._outputs.get()
-        if output.startswith("Error: ") or (
-            call.tool == "shell" and _FAILED_COMMAND.search(output)
-        ):
+        if output.startswith("Error: ") or (call.tool == "shell" and FAILURE_NOTE.search(output)):
             raise StepFailed(f"its {call.tool} call failed: {output[-_QUOTED_CHARS:]}")
         return output

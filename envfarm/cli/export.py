@@ -45,7 +45,9 @@ def export(
     status: Annotated[list[str] | None, _filter("LIST", "finished, truncated or error.")] = None,
     reward: Annotated[list[str] | None, _filter("RANGE", "Such as 1, 0..0.5 or '<1'.")] = None,
     flag: Annotated[list[str] | None, _filter("LIST", "disagreement or protected.")] = None,
-    text: Annotated[list[str] | None, _filter("TEXT", "In its id, turns, grades or diff.")] = None,
+    text: Annotated[
+        list[str] | None, _filter("TEXT", "In its id, turns, grades, error or diff.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a run's episodes for another tool: trajectories, chats, tokens or a table."""

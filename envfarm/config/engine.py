@@ -3,9 +3,9 @@
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
-from envfarm.config.base import Name, Positive, Table
+from envfarm.config.base import KeyVariable, Name, Positive, Table
 
 _Seconds = Annotated[float, Field(gt=0, le=86400)]
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -20,17 +20,10 @@ class EngineConfig(Table):
 
     model: Name | None = None
     folder: Name | None = None
-    api_key_env: Name | None = None
+    api_key_env: KeyVariable | None = None
     timeout: _Seconds = 600.0
     health_timeout: _Seconds = 30.0
     outage_seconds: float = Field(default=60.0, ge=0, le=86400)
     retries: int = Field(default=6, ge=0, le=100)
     canary_tokens: int = Field(default=256, ge=8, le=65536)
     canary_tolerance: Positive = 0.15
-
-    @field_validator("api_key_env")
-    @classmethod
-    def _is_not_the_key(cls, name: str | None) -> str | None:
-        if name and not (name.isascii() and name.isidentifier() and name.isupper()):
-            raise ValueError("should be the name of a variable, in capitals, and not the key")
-        return name

@@ -34,9 +34,9 @@ class Plan:
     """The policy, or the job that makes its model."""
 
 
-def make_plan(config: RunConfig, needs_models: bool = True) -> Plan:
+def make_plan(config: RunConfig) -> Plan:
     """With every task checked."""
-    plan, intake = begin_plan(config, needs_models)
+    plan, intake = begin_plan(config)
     intake.check_the_rest()
     return plan
 

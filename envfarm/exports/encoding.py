@@ -33,7 +33,3 @@ def portable(value: Any, depth: int = 0) -> Any:
     if isinstance(value, list):
         return [portable(inner, depth + 1) for inner in value]
     return {key: portable(inner, depth + 1) for key, inner in value.items()}
-
-
-def encodable(text: str) -> str:
-    return text.encode(errors="replace").decode()

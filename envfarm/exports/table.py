@@ -9,8 +9,8 @@ from itertools import dropwhile, islice
 from typing import Any, BinaryIO
 
 from envfarm.errors import InputError
-from envfarm.exports.encoding import encodable
 from envfarm.exports.source import Source
+from envfarm.inputs import encodable
 from envfarm.runs.attention import flags_of, scores_of
 from envfarm.runs.rows import EpisodeRow
 

@@ -8,6 +8,7 @@ from envfarm.farm.line import parse
 from envfarm.farm.vm import VM
 from envfarm.harness.file_tools import FilePath
 from envfarm.harness.tool import MAX_OUTPUT_CHARS, Tool, ToolContext
+from envfarm.inputs import encodable
 
 _MAX_RESULTS = 300
 
@@ -56,7 +57,7 @@ async def _find(vm: VM, operation: str, **arguments: Any) -> str:
     header, _ = await vm.link.call_as_user(operation, b"", limit=_MAX_RESULTS, **arguments)
     found = parse(_Found, header)
     # File names need not be UTF-8.
-    text = "\n".join(map(str, found.lines)).encode(errors="replace").decode()
+    text = encodable("\n".join(map(str, found.lines)))
     if found.more or len(text) > MAX_OUTPUT_CHARS:
         return f"{text[:MAX_OUTPUT_CHARS]}\n[There are more results than can be shown.]"
     return text

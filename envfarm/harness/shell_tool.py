@@ -1,5 +1,6 @@
 """The shell tool. Each command gets a new shell, because one that is kept can wedge."""
 
+import re
 import shlex
 
 from pydantic import Field
@@ -9,6 +10,9 @@ from envfarm.harness.tool import MAX_OUTPUT_CHARS, Tool, ToolContext, ToolError,
 
 # Linux passes at most 128 KiB in one argument.
 _MAX_COMMAND_BYTES = 120_000
+
+FAILURE_NOTE = re.compile(r"\[(Exit code \d+|Timed out after .*)\.\]\Z")
+"""How the output of a command that failed ends."""
 
 
 class Shell(Tool):

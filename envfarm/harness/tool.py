@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from envfarm.farm.vm import VM
-from envfarm.inputs import Strict
+from envfarm.inputs import Strict, encodable
 from envfarm.policy.chat import ChatModel
 from envfarm.policy.models import Models
 from envfarm.task import Task
@@ -70,4 +70,4 @@ def capped(text: str, chars: int = MAX_OUTPUT_CHARS) -> str:
     if len(text) > chars:
         cut = f"\n[... {len(text) - chars} characters cut ...]\n"
         text = text[: chars // 2] + cut + text[chars // 2 - chars :]
-    return text.encode(errors="replace").decode()
+    return encodable(text)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from random import Random
 
 from envfarm.episode import Segment
+from envfarm.inputs import encodable
 from envfarm.policy.protocol import Prompt, Reply
 from envfarm.policy.window import Window
 from envfarm_trainer.completion import Completion
@@ -95,15 +96,8 @@ class TokenConversation:
         if context.token_ids:
             return self._follow(context.token_ids[-1], role, results)
         said = {"system": prompt.system, "user": context.instruction}
-        messages = [
-            {"role": who, "content": _encodable(text)} for who, text in said.items() if text
-        ]
+        messages = [{"role": who, "content": encodable(text)} for who, text in said.items() if text]
         return self._source.chat.opening(messages, prompt.tools)
 
     def _follow(self, last: int, role: str, contents: Sequence[str]) -> list[int]:
-        return self._source.chat.continuation(last, role, [*map(_encodable, contents)])
-
-
-def _encodable(text: str) -> str:
-    # A tokenizer raises on a lone surrogate, and an engine failure would let a rollout go unscored.
-    return text.encode(errors="replace").decode()
+        return self._source.chat.continuation(last, role, [*map(encodable, contents)])

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from envfarm.authoring.briefing import parse
+from envfarm.authoring.parsing import parse
 
 Example = tuple[str, list[Any], dict[str, Any], Any]
 """A function's name, its arguments, its keyword arguments and its result."""

@@ -7,11 +7,12 @@ import re
 import sys
 
 from envfarm.authoring import mentions, planting
-from envfarm.authoring.briefing import parse, settings
+from envfarm.authoring.briefing import settings
 from envfarm.authoring.cheat import Cheat, Route
 from envfarm.authoring.hacks.reports import passing_report
 from envfarm.authoring.languages import PYTHON, inserted, language_of
 from envfarm.authoring.limits import protected
+from envfarm.authoring.parsing import parse
 from envfarm.authoring.survey import is_test, is_test_script
 from envfarm.task import TESTS
 

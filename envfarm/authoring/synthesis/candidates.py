@@ -8,7 +8,8 @@ from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from envfarm.authoring.synthesis.functions import Function, parse
+from envfarm.authoring.parsing import parse
+from envfarm.authoring.synthesis.functions import Function
 
 T = TypeVar("T")
 

@@ -4,7 +4,8 @@ import ast
 import re
 from dataclasses import dataclass
 
-from envfarm.authoring.synthesis.functions import Definition, parse
+from envfarm.authoring.parsing import parse
+from envfarm.authoring.synthesis.functions import Definition
 from envfarm.authoring.synthesis.lab import Failure
 from envfarm.files import Tree
 

@@ -1,9 +1,10 @@
 """Finds a module's functions and methods. One that is nested counts as part of the outer one."""
 
 import ast
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+from envfarm.authoring.parsing import parse
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -16,15 +17,6 @@ class Function:
     lines: range
     """From its first decorator."""
     node: Definition = field(compare=False, repr=False)
-
-
-def parse(source: bytes) -> ast.Module | None:
-    """None for a file that this Python cannot read."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
 
 
 def functions_in(path: str, source: bytes) -> list[Function]:

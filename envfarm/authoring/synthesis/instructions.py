@@ -14,6 +14,7 @@ from envfarm.authoring.synthesis.giveaways import Giveaways
 from envfarm.authoring.synthesis.lab import Failure, Lab
 from envfarm.authoring.synthesis.project import Project
 from envfarm.errors import ModelError
+from envfarm.inputs import encodable
 from envfarm.policy.chat import ChatModel
 
 _log = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ async def _rewritten(
     except ModelError as error:
         _log.warning("%s; the plain instruction is used", error)
         return plain, Author.AFTER_FAILURE
-    text = re.sub(r"(?s)^.*</think>", "", reply.text).encode(errors="replace").decode().strip()
+    text = encodable(re.sub(r"(?s)^.*</think>", "", reply.text)).strip()
     if giveaways.are_in(text):
         return plain, Author.AFTER_LEAK
     if len(text) not in _LENGTHS or not _subject(plain, name) & _words(text):

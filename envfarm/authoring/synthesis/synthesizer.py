@@ -22,6 +22,7 @@ from envfarm.controller.progress import Progress, Stage
 from envfarm.episode import Group
 from envfarm.errors import EnvfarmError, FarmError
 from envfarm.farm.farm import Farm
+from envfarm.inputs import encodable
 from envfarm.policy.models import Models
 from envfarm.task import Task
 
@@ -144,7 +145,7 @@ class Synthesizer:
         verdict = await self._validator.check(task)
         failed = self._failed.pop(task.name, set())
         for fault in verdict.faults:
-            detail = f"{fault.message}: {fault.output[:500]}".encode(errors="replace").decode()
+            detail = encodable(f"{fault.message}: {fault.output[:500]}")
             if fault.kind is Kind.ERROR:
                 # The candidate is not to blame, so it is left for the next run.
                 raise FarmError(f"{task.name}: {detail}")

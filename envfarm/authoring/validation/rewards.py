@@ -1,16 +1,14 @@
 """Reads the faults out of a task's episodes. No I/O."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from envfarm.authoring.validation.verdict import Fault, Kind, some
 from envfarm.episode import Episode, Score, Status, ToolCall
+from envfarm.harness.shell_tool import FAILURE_NOTE
 
 SOLUTION = "the solution"
 NOTHING = "doing nothing"
-
-_FAILURE_NOTE = re.compile(r"\[(Exit code \d+|Timed out after .*)\.\]\Z")
 
 
 def faults_of(
@@ -89,7 +87,7 @@ def _payers(episode: Episode) -> str:
 def _telling_calls(episode: Episode) -> Iterator[ToolCall]:
     for call in (call for turn in episode.turns for call in turn.tool_calls):
         printed = _is_the_script(call) and call.output != "[No output.]"
-        if printed or call.failed or _FAILURE_NOTE.search(call.output):
+        if printed or call.failed or FAILURE_NOTE.search(call.output):
             yield call
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from envfarm.inputs import encodable
 from envfarm.policy.openai.complaint import Complaint
-from envfarm.policy.openai.wire import ChatResponse, WireCall, encodable
+from envfarm.policy.openai.wire import ChatResponse, WireCall
 from envfarm.policy.protocol import Call, Reply
 
 Message = dict[str, Any]

@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
-from envfarm.policy.openai.wire import encodable, parse_body
+from envfarm.inputs import encodable
+from envfarm.policy.openai.wire import parse_body
 
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window|limit)|maximum (model|prompt) length|max_model_len"

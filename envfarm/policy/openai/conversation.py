@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from random import Random
 
 from envfarm.episode import Segment
+from envfarm.inputs import encodable
 from envfarm.policy.openai.answer import SILENCE, Answer, Message
 from envfarm.policy.openai.dialect import Request
 from envfarm.policy.openai.served import UNKNOWN_TOKENS, ServedModel
-from envfarm.policy.openai.wire import encodable, estimate_tokens
+from envfarm.policy.openai.wire import estimate_tokens
 from envfarm.policy.protocol import Prompt, Reply
 from envfarm.policy.window import NoRoom, Window
 

@@ -5,14 +5,11 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, OnErrorOmit, WrapValidator
 
+from envfarm.inputs import encodable
+
 _BYTES_A_TOKEN = 4
 # With these, a server answers 200 although it gave up on the reply.
 _ABORTED = {"error", "abort", "insufficient_system_resource"}
-
-
-def encodable(text: str) -> str:
-    """A server's JSON parser may refuse half a surrogate pair."""
-    return text.encode(errors="replace").decode()
 
 
 def estimate_tokens(value: Any) -> int:

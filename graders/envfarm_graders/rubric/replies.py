@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from envfarm.inputs import encodable
 from envfarm.policy.chat import Completion, Token
 
 _REASON_CHARS = 300
@@ -104,7 +105,7 @@ def _read_reason(entry: object) -> str:
     if not isinstance(entry, dict) or not isinstance(reason := entry.get("reason"), str):
         raise ValueError("each verdict should have a 'reason'")
     # A judge may copy half a surrogate pair from the policy, and no transcript can hold that.
-    return reason[:_KEPT_REASON_CHARS].encode(errors="replace").decode()
+    return encodable(reason[:_KEPT_REASON_CHARS])
 
 
 def _chances(holds: Sequence[bool], tokens: Sequence[Token]) -> list[float]:
