@@ -88,7 +88,7 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
     yield f"KL(original || quantized): {report['kl']:.3g} nats a token ({rounded})"
     yield f"Same likeliest token: {report['top1_agreement']:.1%} of {report['tokens']} tokens"
     if skipped := report["skipped"]:
-        yield f"Not quantized, as the width is no multiple of 16: {len(skipped)}, as {skipped[0]}"
+        yield f"Skipped, for a width that 16 does not divide: {len(skipped)}, such as {skipped[0]}"
 
 
 def _run(verb: str, *arguments: object) -> Any:

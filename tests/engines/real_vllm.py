@@ -31,13 +31,13 @@ SETTINGS = {
 
 
 @asynccontextmanager
-async def vllm_server(model, log, *flags):
+async def vllm_server(model, log, *flags, **variables):
     """Yields its URL."""
     with tempfile.TemporaryDirectory() as folder, log.open("w") as file:
         socket = f"{folder}/socket"
         command = [*SEALED, _install(), "-m"]
         command += ["vllm.entrypoints.openai.api_server", "--model", model, "--uds", socket]
-        environment = SETTINGS | {"PATH": os.environ["PATH"], "HOME": folder}
+        environment = SETTINGS | variables | {"PATH": os.environ["PATH"], "HOME": folder}
         with subprocess.Popen(
             [*command, *FLAGS, *flags], env=environment, stdout=file, stderr=file
         ) as process:
@@ -48,6 +48,15 @@ async def vllm_server(model, log, *flags):
                     yield f"http://127.0.0.1:{port}"
             finally:
                 process.kill()
+
+
+def run_with_vllm(script, *arguments):
+    """Runs a script where it can import vLLM."""
+    with tempfile.TemporaryDirectory() as folder:
+        environment = SETTINGS | {"PATH": os.environ["PATH"], "HOME": folder}
+        command = [*SEALED, _install(), script, *arguments]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-6000:]
 
 
 @asynccontextmanager

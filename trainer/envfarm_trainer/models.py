@@ -65,18 +65,19 @@ def load_model(
     On the `meta` device it has the shapes and types, and takes no memory. Compressed weights
     are expanded as they are read, so the result is a plain model.
     """
-    options: dict[str, object] = {"device_map": "meta"} if device.type == "meta" else {}
+    placed = {"device_map": "meta"} if device.type == "meta" else {}
     if compression := _compression(config := load_config(name)):
-        compression["dequantize"], options["config"] = True, config
+        compression["dequantize"] = True
     with _loading(name):
         loaded, report = cast(Any, AutoModelForCausalLM).from_pretrained(
             name,
+            config=config,
             dtype=dtype,
             trust_remote_code=False,
             # They are code from the hub, chosen for inference: some have no backward pass.
             use_kernels=False,
             output_loading_info=True,
-            **options,
+            **placed,
         )
         model: PreTrainedModel = loaded.to(device).eval()
     if missing := sorted(report["missing_keys"]):

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from envfarm.errors import InputError
+from envfarm.errors import EnvfarmError, InputError
 from envfarm.inputs import read_text
 from envfarm_trainer import outputs, preflight
 
@@ -26,7 +26,10 @@ def quantize(
     with outputs.explaining(out), outputs.creating(out) as folder:
         from envfarm_trainer.quantization.job import run
 
-        return run(name, form, folder, measured_on, calibrated_on)
+        try:
+            return run(name, form, folder, measured_on, calibrated_on)
+        except (MemoryError, RuntimeError) as error:  # The second is torch's lack of memory too.
+            raise EnvfarmError(f"cannot quantize {name}: {preflight.first_line(error)}") from None
 
 
 def _read(path: Path) -> str:

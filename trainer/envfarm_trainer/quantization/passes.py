@@ -12,6 +12,7 @@ from compressed_tensors.utils import patch_attr
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from envfarm.errors import InputError
 from envfarm_trainer import models
 from envfarm_trainer.quantization.encoding import global_scale
 from envfarm_trainer.quantization.plan import Plan, module_of
@@ -49,6 +50,8 @@ def calibrate(model: PreTrainedModel, plan: Plan, windows: list[Tensor]) -> dict
     with _tapped(model, plan, observe):
         for _ in predict(model, windows, last=1):
             pass
+    if idle := [name for name, each in largest.items() if not each]:
+        raise InputError(f"cannot calibrate '{idle[0]}', as it got no input; drop --calibration")
     return {name: global_scale(each) for name, each in largest.items()}
 
 
