@@ -8,6 +8,7 @@ alone. It is timed from its first VM to its last episode, so its start-up is in 
 import argparse
 import asyncio
 import math
+import os
 import sys
 import tempfile
 import time
@@ -35,6 +36,7 @@ GROUP_SIZE = 4
 ROLLOUTS = ("concurrency=16", "limits.turns=2", "limits.summaries=0", "sampling.turn_tokens=48")
 BURST_GAP_SECONDS, REQUEST_GAP_SECONDS, LARGEST_BURST = 1.0, 0.025, 13
 PROMPT_TOKENS, ANSWER_TOKENS = (3, 9), 2
+MOST_FOREIGN_CORES = 0.1
 _POLL_SECONDS = 0.05
 
 
@@ -200,14 +202,28 @@ async def measure(model: str, tasks: int, seed: int, folder: Path) -> bool:
     )
 
 
+def foreign_seconds() -> float:
+    """The machine's CPU time, less that of this process and of its children that have ended."""
+    machine = psutil.cpu_times()
+    return machine.user + machine.nice + machine.system + machine.steal - sum(os.times()[:4])
+
+
 def main() -> bool:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scavenging")
-    parser.add_argument("--tasks", type=int, default=8, choices=range(1, 97), metavar="1..96")
+    size = f"of {GROUP_SIZE} episodes each; the traffic lasts as long as they do"
+    parser.add_argument(
+        "--tasks", type=int, default=12, choices=range(1, 97), metavar="N", help=size
+    )
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    began, before = time.monotonic(), foreign_seconds()
     with tempfile.TemporaryDirectory() as folder:
-        return asyncio.run(measure(options.model, options.tasks, options.seed, Path(folder)))
+        holds = asyncio.run(measure(options.model, options.tasks, options.seed, Path(folder)))
+    # The arms take turns, so other work would move the ratios either way.
+    cores = (foreign_seconds() - before) / (time.monotonic() - began)
+    quiet = f"other processes used {cores:.2f} of a core; past {MOST_FOREIGN_CORES}, run it again"
+    return verdict(quiet, cores <= MOST_FOREIGN_CORES) and holds
 
 
 if __name__ == "__main__":
