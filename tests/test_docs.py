@@ -11,6 +11,8 @@ import pytest
 from pydantic import BaseModel
 
 from envfarm.config import RunConfig
+from envfarm.config.release import ReleaseConfig
+from envfarm.config.serve import ServeConfig
 from envfarm.config.size import SizeConfig
 from support import ROOT, write_files
 
@@ -55,6 +57,13 @@ def test_the_example_of_a_mix_is_a_config():
     assert [part.weight for part in config.parts] == [3, 1]
 
 
+def test_the_examples_of_a_release_are_configs():
+    blocks = BLOCK.findall((ROOT / "docs/release.md").read_text())
+    files = {title: tomllib.loads(body) for _, title, body in blocks if title}
+    evaluation = ServeConfig.model_validate(files["serve.toml"]).release.evaluation
+    assert RunConfig.model_validate(files[evaluation] | {"policy": "hf:model"}).group_size == 4
+
+
 def config_defaults(model, prefix=""):
     for name, field in model.model_fields.items():
         kinds = getattr(field.annotation, "__args__", [field.annotation])
@@ -69,7 +78,7 @@ def config_defaults(model, prefix=""):
 
 KEY_PAGES = (
     "running api-policy engines tools objective router-replay feedback weights large-models resume"
-    " tracking agents cluster speculative scavenging"
+    " tracking agents cluster speculative scavenging release"
 )
 
 
@@ -84,4 +93,5 @@ def test_each_config_key_is_in_one_table_with_its_default():
     # One table serves `[train]` and `[midtrain]`.
     shared = tuple(f"midtrain.{key}" for key in SizeConfig.model_fields)
     keys = [row for row in config_defaults(RunConfig) if not row[0].startswith(shared)]
+    keys += config_defaults(ReleaseConfig, "release.")
     assert sorted(row for page in pages for row in documented_keys(page)) == sorted(keys)

@@ -49,9 +49,10 @@ class GatedLineup:
         with naming("release.dir"):
             prepare(self._folder)
         try:
-            stack.callback(RunLock(self._folder).release)
+            self._lock = RunLock(self._folder)
         except InputError:
             raise InputError(f"release.dir: another server is using {self._folder}") from None
+        stack.callback(self._lock.release)
         stack.push_async_callback(self._close)
         current = (await self._read()).current
         way_out = f"{current}, which `envfarm release rollback` would undo"
@@ -142,7 +143,7 @@ class GatedLineup:
     async def _try_gate(self, turn: Turn) -> Verdict:
         release, home = self._release, self._found.home(turn.candidate)
         if turn.stage not in self._gates:
-            return Verdict("pass", f"it goes on to meet {turn.against}")
+            return Verdict("pass", f"its turn has come, against {turn.against}")
         if turn.stage is Stage.QUANTIZING:
             return await offline.quantize(home, home / "model", f"{release.quantize}")
         if turn.stage is Stage.EVALUATING:

@@ -114,10 +114,11 @@ class _Watched:
     listener: Listener | None
     is_shown: bool = True
     pieces: int = 0
-    began: float = field(default_factory=time.perf_counter)
+    began: float = 0.0
     first_piece: float | None = None
 
     async def answer(self, model: Loaded) -> Response:
+        self.began = time.perf_counter()
         try:
             response = await model.answer(self.request, self._hear)
         except asyncio.CancelledError:

@@ -36,7 +36,7 @@ class Stage(StrEnum):
     SHARING = "sharing"
     PROMOTED = "promoted"
     REJECTED = "rejected"
-    """It failed a gate before any user was sent to it."""
+    """It failed a gate before the server loaded it."""
     ROLLED_BACK = "rolled_back"
     UNDECIDED = "undecided"
     """The evidence ran out before it showed either that it passes or that it fails."""
@@ -136,4 +136,4 @@ def changing(release_dir: Path) -> Iterator[None]:
         yield
     except OSError as error:
         cause = (error.strerror or str(error)).lower()
-        raise FarmError(f"cannot write the release folder {release_dir}: {cause}") from error
+        raise FarmError(f"{error.filename or release_dir}: {cause}") from error
