@@ -19,6 +19,7 @@ from envfarm.config.realtime import RealtimeConfig
 from envfarm.config.release import ReleaseConfig
 from envfarm.config.serve import ServeConfig
 from envfarm.controller.learner import with_kl_penalty
+from envfarm.inputs import naming
 from envfarm.policy.learning import Trainer, TrainerSetup
 from envfarm.policy.loading import load_servable
 from envfarm.realtime.lineage import Lineage
@@ -26,6 +27,7 @@ from envfarm.realtime.selection import Selection, select
 from envfarm.runs.disk import writing
 from envfarm.runs.handover import hand_over, prepare, standing
 from envfarm.runs.lock import RunLock
+from envfarm.runs.releases import BASE
 from envfarm.serving.feedback_log import FeedbackLog, Update
 
 _log = logging.getLogger(__name__)
@@ -43,9 +45,10 @@ class LearnConfig(ServeConfig):
 async def learn(config: LearnConfig, once: bool = False) -> None:
     """Until it is cancelled. With `once`, it makes an update if it can do so now, and returns."""
     base = load_servable(config.policy, config.sampling).model
-    prepare(Path(config.release.dir))
     async with AsyncExitStack() as stack:
         log = stack.enter_context(closing(FeedbackLog(config.realtime)))
+        with naming("release.dir"):
+            prepare(Path(config.release.dir))
         learner = _Learner(config, base, log, once)
         stack.push_async_callback(learner.close)
         if not once:
@@ -88,7 +91,9 @@ class _Learner:
         if lineage.owed:
             self._hand_over(lineage.owed)
             return
-        selection = select(self._log.due(), lineage.family, settings, self._random)
+        # A server with no gate calls the base by its name.
+        family = lineage.family | {self._base} if BASE in lineage.family else lineage.family
+        selection = select(self._log.due(), family, settings, self._random)
         if len(selection.rewards) < settings.min_answers:
             self._say(f"waiting for {settings.min_answers} answers with a reward")
             return
@@ -130,7 +135,10 @@ class _Learner:
             group = selection.group(segments)
             group = await with_kl_penalty(trainer, self._config.train.kl_penalty, group)
             steps.append(await trainer.step([group]))
-        self._say(f"from {lineage.current}: {_describe(selection, steps)}")
+        _log.info("from %s: %s", lineage.current, _describe(selection, steps))
+        if skipped := sum(bool(step.get("skipped")) for step in steps):
+            cause = "not finite, or over train.max_mismatch_kl; try a lower train.learning_rate"
+            _log.warning("%d of %d steps were skipped as %s", skipped, len(steps), cause)
         if all(step.get("skipped") or step.get("grad_norm") == 0 for step in steps):
             _log.warning("no step changed the weights, so there is no candidate")
             return None
@@ -160,13 +168,12 @@ class _Learner:
 
 
 def _describe(selection: Selection, steps: Sequence[dict[str, float]]) -> str:
-    rewards, skipped = selection.rewards, sum(bool(step.get("skipped")) for step in steps)
+    rewards = selection.rewards
     return ", ".join(
         [
-            f"{len(rewards)} answers",
+            f"{len(rewards)} answers in {len(steps)} steps",
             f"reward {fmean(rewards.values()):.3f}",
             f"mismatch KL up to {max(step['mismatch_kl'] for step in steps):.1e}",
-            f"{len(steps) - skipped} of {len(steps)} steps taken",
             *(f"{count} left out as {why}" for why, count in selection.left_out.items()),
         ]
     )

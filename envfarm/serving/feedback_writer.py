@@ -48,8 +48,9 @@ class FeedbackWriter:
             yield writer
         finally:
             sweeping.cancel()
-            writer._thread.submit(writer._log.close)
-            writer._thread.shutdown()
+            closing = writer._run(writer._log.close)
+            writer._thread.shutdown(wait=False)
+            await closing
 
     def add(self, key: Key, entry: Entry, segment: Segment | None) -> None:
         if segment is None:

@@ -1,105 +1,22 @@
-"""The route and the record, over HTTP, with a model that says what it is told to."""
+"""The route and the record, over HTTP."""
 
 import asyncio
-import json
 import shutil
 import sqlite3
 import stat
 import threading
 import time
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import closing
 from random import Random
 
-import aiohttp
 import pytest
 
 from envfarm.config.realtime import RealtimeConfig
-from envfarm.config.serve import ServeConfig
-from envfarm.episode import Segment
 from envfarm.errors import InputError
-from envfarm.policy.protocol import Reply
-from envfarm.policy.responder import Response
 from envfarm.serving import feedback, feedback_writer
 from envfarm.serving.feedback_log import Entry, FeedbackLog, Update
-from envfarm.serving.server import serve
+from realtime.rig import noise, segment_of, served
 from support import ROOT
-
-
-def segment_of(*ids):
-    mask = [False] * (len(ids) - 1) + [True]
-    logprobs, versions = [-0.5 * each for each in mask], [each - 1 for each in mask]
-    return Segment(token_ids=[*ids], loss_mask=mask, logprobs=logprobs, versions=versions)
-
-
-def noise(tokens):
-    return segment_of(*Random(0).choices(range(50_000), k=tokens))
-
-
-class Echo:
-    """A lineup whose model repeats its prompt, but for a full stop."""
-
-    def __init__(self):
-        self.ratings = []
-
-    async def open(self, stack):
-        return self
-
-    async def complete(self, request, listener=None):
-        reply, ids = Reply(request.prompt.strip(".")), request.prompt.encode()
-        segment = segment_of(0, *ids) if request.decoding.with_segment else None
-        return Response(reply, (), "stop", 1, model="m", segment=segment)
-
-    def names(self):
-        return ["m"]
-
-    def health(self):
-        return {}
-
-    def rated(self, answer, model, reward):
-        self.ratings.append((model, reward))
-
-    async def tend(self, url):
-        pass
-
-
-class Client:
-    def __init__(self, session, lineup):
-        self.session, self.ratings = session, lineup.ratings
-
-    async def post(self, path, data):
-        async with self.session.post(f"/v1/{path}", data=data) as response:
-            return response.status, await response.json()
-
-    async def ask(self, prompt="hi", **more):
-        status, answer = await self.post("completions", json.dumps({"prompt": prompt} | more))
-        assert status == 200
-        return answer["id"]
-
-    async def rate(self, id_, rating="accept", **more):
-        """Whether it was recorded, or else the status."""
-        status, said = await self.post("feedback", json.dumps({"id": id_, "rating": rating} | more))
-        return said["recorded"] if status == 200 else status
-
-    async def counts(self):
-        async with self.session.get("/health") as response:
-            return (await response.json())["answers"]
-
-
-@asynccontextmanager
-async def served(folder=None, release=None, **settings):
-    realtime = folder and {"dir": str(folder)} | settings
-    config, lineup = ServeConfig(policy="m", realtime=realtime, release=release), Echo()
-    url = asyncio.get_running_loop().create_future()
-    serving = asyncio.create_task(serve(config, lineup, url.set_result))
-    try:
-        await asyncio.wait([url, serving], return_when=asyncio.FIRST_COMPLETED)
-        base = (url if url.done() else serving).result().removesuffix("v1")
-        async with aiohttp.ClientSession(base) as session:
-            yield Client(session, lineup)
-    finally:
-        serving.cancel()
-        with suppress(asyncio.CancelledError):
-            await serving
 
 
 def opened(folder, **settings):

@@ -29,7 +29,7 @@ async def test_each_update_goes_on_from_the_model_that_is_served(tmp_path):
         await until(lambda: learning.done() or len(site.candidates()) > before)
         return site.candidates()[before]
 
-    assert await update(1, 2) == [1, 2]
+    assert await update(1, 2, model=str(tmp_path / "base")) == [1, 2]
     with pytest.raises(InputError, match="another process"):
         await learn(site.config, once=True)
     first = site.decide("promoted")

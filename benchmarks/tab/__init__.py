@@ -1,0 +1,1 @@
+"""Real-time RL on a small next-edit task, with simulated users."""
