@@ -1,8 +1,9 @@
 """The run config: every key, its default and its bounds."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
 
 from envfarm.config.api import ApiConfig
 from envfarm.config.api import ModelConfig as ModelConfig
@@ -25,13 +26,6 @@ VmMemory = Annotated[int, Field(ge=256, le=1 << 18, strict=True)]
 VmDisk = Annotated[int, Field(ge=64, le=1 << 20, strict=True)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Tag = Annotated[str, matching(r"[^!\0][^\0]{0,254}", "up to 255 characters, with no leading !")]
-ServerUrl = Annotated[
-    str,
-    matching(
-        r"https?://[^\s@?#/]+[^\s@?#]*",
-        "a URL such as http://127.0.0.1:8000/v1, with no credentials or query",
-    ),
-]
 TagFilter = Annotated[
     list[Annotated[str, matching(r"!?[^!\0][^\0]{0,254}", "a tag, or ! and a tag")]],
     Field(max_length=256),
@@ -74,9 +68,19 @@ class Sampling(Table):
     threads: Count | None = None
     draft: Name | None = None
     draft_tokens: int = Field(default=4, ge=1, le=64)
-    yield_to: ServerUrl | None = None
+    yield_to: Name | None = None
     api: ApiConfig = ApiConfig()
     engine: EngineConfig = EngineConfig()
+
+    @field_validator("yield_to")
+    @classmethod
+    def _has_no_credentials(cls, url: str | None) -> str | None:
+        if url and not re.fullmatch(r"https?://[^\s@?#/]+[^\s@?#]*", url):
+            raise ValueError(
+                "should be a URL such as http://127.0.0.1:8000/v1, with no credentials or query;"
+                " the key goes in ENVFARM_API_KEY"
+            )
+        return url
 
 
 class LengthPenalty(Table):

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
-from envfarm.config.base import Count, Device, Name, Positive, Table
+from envfarm.config.base import Count, Device, KeyVariable, Name, Positive, Table
 
 _Concurrency = Annotated[int, Field(ge=1, le=10_000)]
 _Timeout = Annotated[float, Field(gt=0, le=86400)]
@@ -22,7 +22,7 @@ class ServerConfig(Table):
     _OWN_KEYS: ClassVar[set[str]] = {"model", "messages", "stream", "n"}
 
     base_url: Name | None = None
-    api_key_env: Name | None = None
+    api_key_env: KeyVariable | None = None
     concurrency: _Concurrency | None = None
     requests_per_minute: Count | None = None
     tokens_per_minute: Count | None = None
@@ -39,13 +39,6 @@ class ServerConfig(Table):
                 " use api_key_env, or put the URL in OPENAI_BASE_URL"
             )
         return url
-
-    @field_validator("api_key_env")
-    @classmethod
-    def _is_not_the_key(cls, name: str | None) -> str | None:
-        if name and not re.fullmatch("[A-Z_][A-Z0-9_]*", name):
-            raise ValueError("should be the name of a variable, in capitals, and not the key")
-        return name
 
     @field_validator("extra_body")
     @classmethod

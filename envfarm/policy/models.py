@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from envfarm.config import ModelConfig
 from envfarm.errors import InputError, ModelError
+from envfarm.inputs import encodable
 from envfarm.policy.chat import ChatModel, Completion, PromptTooLong, Provider
 from envfarm.policy.loading import load_model
 
@@ -61,15 +62,11 @@ class _Named:
     _has_warned: bool = False
 
     async def complete(self, messages: Sequence[Mapping[str, str]], **options: Any) -> Completion:
-        # Neither a tokenizer nor a server's JSON parser takes a lone surrogate.
-        encodable = [
-            {**message, "content": message["content"].encode(errors="replace").decode()}
-            for message in messages
-        ]
+        sent = [{**message, "content": encodable(message["content"])} for message in messages]
         if "prediction" not in signature(self._provider.complete).parameters:
             options.pop("prediction", None)  # It is only for speed, so a plugin need not take it.
         try:
-            return await self._provider.complete(encodable, **options)
+            return await self._provider.complete(sent, **options)
         except ModelError as error:
             error.args = (f"model '{self._name}': {error}",)
             if isinstance(error, PromptTooLong):

@@ -51,8 +51,11 @@ class Engine:
         self.before_layer: Callable[[], None] = lambda: None
         """It may block, to hold a pass where it is."""
         for model in [self._model, *([self._draft.model] if self._draft else [])]:
-            for layer in models.layers(model):
-                layer.register_forward_pre_hook(self._enter_layer)
+            stops = models.layers(model)
+            if sampling.yield_to:  # One layer of a long pass would keep a server's traffic waiting.
+                stops += [each for each in model.modules() if isinstance(each, torch.nn.Linear)]
+            for module in stops:
+                module.register_forward_pre_hook(self._enter_layer)
 
     def shut_down(self) -> None:
         """Ends a running step at its next layer, as Python aborts if it exits during one."""

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Self
 
+from envfarm.inputs import encodable
+
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
@@ -31,7 +33,7 @@ class Prediction:
         cls, text: str, prompt: list[int], tokenizer: "PreTrainedTokenizerBase", vocabulary: int
     ) -> Self:
         """The prompt is searched too, as that is where an edit's new lines are."""
-        tokens = tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=False)
+        tokens = tokenizer.encode(encodable(text), add_special_tokens=False)
         # A tokenizer may have tokens that its model lacks, and one would fail the whole batch.
         return cls([token for token in tokens if token < vocabulary] + prompt)
 
