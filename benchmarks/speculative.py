@@ -1,4 +1,4 @@
-"""Speculative against plain decoding on SmolLM2, with prefill, and with outputs compared."""
+"""Speculative against plain decoding on SmolLM2, in CPU seconds on one thread, with prefill."""
 
 import argparse
 import asyncio
@@ -28,7 +28,9 @@ from envfarm_trainer.judge import HfJudge
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 TARGET = 2
-FILE_BYTES, REPLY_TOKENS = range(400, 1000), 400
+FILE_BYTES = range(400, 1000)
+# A reply is cut off this far past the length of the right one, as a small model often loops.
+SPARE_TOKENS = 16
 QUESTION = "Write a Python class for an LRU cache, with get and put."
 
 
@@ -44,9 +46,9 @@ class Side:
         for decoder in engine._decoders:
             decoder.forget()
         with patch.object(engine, "step", wraps=engine.step) as step:
-            started = time.perf_counter()
+            started = time.process_time()
             yield
-            self.seconds += time.perf_counter() - started
+            self.seconds += time.process_time() - started
         self.passes += step.call_count
         self.answers.append(step.call_args.args[0][0].token_ids)
 
@@ -62,9 +64,8 @@ def report(title: str, plain: Side, guessing: Side, target: float | None = None)
     )
 
 
-def steered_to(edit: Edit, engine: Engine) -> Any:
-    """Every pass and draw is made, and then the token is replaced by the commit's."""
-    script = [*engine.chat.tokenizer.encode(edit.after.decode()), engine.chat.end_of_turn]
+def steered_to(script: list[int]) -> Any:
+    """Every pass and draw is made, and then the token is replaced by the script's."""
     draw = guided._draw
     return patch.object(
         guided, "_draw", lambda row, turn: (draw(row, turn), script[len(turn.token_ids)])[1]
@@ -84,12 +85,14 @@ async def rewrite(judge: HfJudge, edits: list[Edit], is_steered: bool) -> bool:
     kinds, applied = Counter[str](), 0
     for edit in edits:
         sketch, before = write_sketch(edit, Style(), seed=0).text, (plain.seconds, guessing.seconds)
+        script = [*engine.chat.tokenizer.encode(edit.after.decode()), engine.chat.end_of_turn]
+        engine._max_tokens = judge._max_tokens = len(script) + SPARE_TOKENS
         for side in (plain, guessing):
             with (
                 patch.object(Prediction, "of", return_value=None)
                 if side is plain
                 else nullcontext(),
-                steered_to(edit, engine) if is_steered else nullcontext(),
+                steered_to(script) if is_steered else nullcontext(),
                 side.timing(engine),
                 suppress(Refusal),
             ):
@@ -104,7 +107,7 @@ async def rewrite(judge: HfJudge, edits: list[Edit], is_steered: bool) -> bool:
 
 
 async def rewrites(model: str, edits: list[Edit]) -> list[bool]:
-    judge = HfJudge(model, ModelConfig(spec=f"hf:{model}", max_tokens=REPLY_TOKENS))
+    judge = HfJudge(model, ModelConfig(spec=f"hf:{model}", threads=1))
     await judge.open()
     try:
         return [await rewrite(judge, edits, is_steered) for is_steered in (False, True)]
@@ -113,7 +116,7 @@ async def rewrites(model: str, edits: list[Edit]) -> list[bool]:
 
 
 def drafts(tokens: int) -> list[bool]:
-    engine = Engine(LARGE, Sampling(draft=SMALL))
+    engine = Engine(LARGE, Sampling(draft=SMALL, threads=1))
     draft, prompt = engine._draft, engine.chat.opening([{"role": "user", "content": QUESTION}])
     assert draft
 
@@ -146,8 +149,8 @@ def main() -> bool:
     parser.add_argument("--model", default=SMALL, help="the apply model")
     parser.add_argument("--repository", type=Path, default=Path(__file__).parents[1])
     parser.add_argument("--revision", default="c499b5d", help="the newest commit to use")
-    parser.add_argument("--edits", type=int, default=4, help="the newest, of small Python files")
-    parser.add_argument("--tokens", type=int, default=64, help="of each answer with a draft model")
+    parser.add_argument("--edits", type=int, default=3, help="the newest, of small Python files")
+    parser.add_argument("--tokens", type=int, default=40, help="of each answer with a draft model")
     options, results = parser.parse_args(), []
     if options.only != "drafts":
         edits = [

@@ -1,11 +1,14 @@
 """A prediction's way from a client or from `apply` to the sampler, and to a server."""
 
+import asyncio
 import json
+import tomllib
 
 import pytest
 
 from apply.samples import AMBIGUOUS, LOGGED, SHOP
 from envfarm.config import ModelConfig, Sampling
+from envfarm.config.serve import ServeConfig
 from envfarm.harness.apply.assisted import merge_with
 from envfarm.policy.chat import Completion
 from envfarm.policy.models import Models
@@ -14,6 +17,8 @@ from envfarm.serving.bodies import TextBody
 from judge.mock_server import completion, failure, serving
 from serving.conftest import no_key  # noqa: F401
 from serving.rig import HI, served
+from support import ROOT
+from test_docs import BLOCK
 
 
 def content(text):
@@ -161,3 +166,15 @@ def test_tokens_that_the_model_lacks_are_never_guessed():
     prediction = Prediction.of("ABC return D", [1, 2], tokenizer(), vocabulary=256)
     assert max(tokenizer().encode("ABC return D")) >= 256 > max(guess := prediction.guess(said, 99))
     assert guess[-2:] == [1, 2]
+
+
+@pytest.mark.heavy
+async def test_the_manuals_examples_work(speller, capsys):
+    blocks = BLOCK.findall((ROOT / "docs/speculative.md").read_text())
+    examples = {title: body for _, title, body in blocks}
+    ServeConfig.model_validate(tomllib.loads(examples["draft.toml"]))
+    async with served(f"hf:{speller}", sampling={"draft": speller, "turn_tokens": 9}) as client:
+        code = examples["rewrite.py"].replace("http://127.0.0.1:8000/v1", str(client.base_url))
+        await asyncio.to_thread(exec, code, names := {})
+        names["client"].close()
+    assert capsys.readouterr().out.strip().isalpha()
