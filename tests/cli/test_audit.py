@@ -101,6 +101,7 @@ def test_a_package_can_register_hacks(here):
     assert [line.split()[0] for line in listed] == [*(hack.name for hack in BUILT_IN), "mine"]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -71,6 +71,7 @@ def test_a_recipe_file_is_built_once_and_then_listed(mmdebstrap, tmp_path):
     ]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("names", "message"),
     [
@@ -126,6 +127,7 @@ def test_the_python_image_is_built_and_listed():
     assert listed()["python"]["size"] > 10 << 20
 
 
+@pytest.mark.heavy
 @pytest.mark.usefixtures("empty_home")
 async def test_clean_spares_what_is_in_use_and_what_is_costly():
     await store("idle", kind="snapshots")

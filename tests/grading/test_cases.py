@@ -156,6 +156,7 @@ def test_a_bad_key_is_refused_by_name(grader, message):
     assert str(refusal.value).startswith("graders[0]") and message in str(refusal.value)
 
 
+@pytest.mark.heavy
 def test_a_missing_helper_stops_the_run_with_the_file_and_the_key(tmp_path):
     settings = '[[graders]]\ntype = "cases"\ncommand = "true"\nhelpers = ["probe.py"]\n'
     folder = add_task_folder(tmp_path / "add", settings + "cases = [{ exit_code = 0 }]")

@@ -96,6 +96,7 @@ def test_a_bad_rule_is_named_by_its_file_its_key_and_its_cause(tmp_path, line, m
         load_tasks(str(folder))
 
 
+@pytest.mark.heavy
 def test_a_run_with_a_bad_rule_exits_with_2_before_it_boots(tmp_path):
     add_task_folder(tmp_path / "add", f'{ADD_TOML}[network]\nsetup = ["a.org:0"]')
     arguments = ["run", "--tasks", "add", "--policy", "noop"]
