@@ -43,7 +43,8 @@ def recorded(**more):
 async def test_the_trainer_finds_the_recorded_log_probs(responder):
     objective, letters = objective_for(make_model()), [*map(chr, range(32, 127))]
     # The second request finds its prompt, and so its routes, in the cache.
-    for decoding in (recorded(), recorded(temperature=0.6), recorded(stop=letters)):
+    guessed = recorded(prediction="def add(a, b):" * 3)
+    for decoding in (recorded(), recorded(temperature=0.6), recorded(stop=letters), guessed):
         for response in (
             await responder.chat(ChatRequest(HI, decoding=decoding), lambda piece: None),
             await responder.complete(TextRequest("def add", decoding)),
