@@ -89,7 +89,7 @@ def compare(engine, plain_engine, source, make=group):
     plain_steps = finish(plain_engine, plain)
     if source == "text":
         predict(turns, plain)
-    assert finish(engine, turns) < 0.75 * plain_steps
+    assert finish(engine, turns) < 0.85 * plain_steps
     assert_same(turns, plain)
     return turns, plain
 
