@@ -89,6 +89,8 @@ class HostedAgent:
             raise self._recording.failure
         if self._calls.lost_to_a_hold and self.exit.status is not None:
             raise PolicyError("the agent gave up a request while the run yielded")
+        if self._calls.late and self.exit.status:
+            raise PolicyError("the agent failed on an answer that was late as the run yielded")
         if not self.turns:
             said = self.exit.output.strip()[-_LAST_WORDS_CHARS:]
             words = f"its output ends: {said}" if said else "it printed nothing"

@@ -12,6 +12,8 @@ from envfarm.serving.recording import Recording
 _MOST_ABANDONED = 8
 # No shorter hold is taken for the cause, or a process of the policy's could escape its grading.
 LONG_HOLD_SECONDS = 10.0
+# Longer, since with no request given up, the agent may well have failed for a reason of its own.
+LATE_SECONDS = 60.0
 
 
 class ModelCalls:
@@ -35,13 +37,17 @@ class ModelCalls:
         self._hold = yielding.hold()
         self.lost_to_a_hold: set[bytes] = set()
         """The requests that a client gave up while the run yielded, and has not sent again."""
+        self.late: dict[bytes, asyncio.Task[Response]] = {}
+        """The last answer, if it was held for long. A frozen client gives up only on waking."""
 
     async def chat(self, request: ChatRequest, listener: Listener | None = None) -> Response:
         """Gives no pieces, as each would wake the VM."""
         if prepare := self._before_the_first:
             self._before_the_first = None
             await prepare()
-        earlier = self._abandoned.pop(_key(request), None) if self._abandoned else None
+        earlier = None
+        if self._abandoned or self.late:
+            earlier = self._abandoned.pop(key := _key(request), None) or self.late.pop(key, None)
         call = earlier or self._ask(request)
         held = self._hold.seconds
         try:
@@ -54,6 +60,7 @@ class ModelCalls:
             else:
                 call.cancel()
             raise
+        self.late = {_key(request): call} if self._hold.seconds - held >= LATE_SECONDS else {}
         if self.lost_to_a_hold:
             self.lost_to_a_hold.discard(_key(request))
         if self._recording.ended.is_set():
