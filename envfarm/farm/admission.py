@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
+from envfarm import yielding
 from envfarm.errors import FarmError
 
 FIRST_FORECAST_MIB = 160
@@ -72,11 +73,12 @@ class MemoryBudget:
         self.mib = mib
         self.charged_mib = 0
         self._at_once = at_once
+        self._hold = yielding.hold()
         self._tenants: dict[Tenant, tuple[State, int]] = {}
         self._since: dict[State, OrderedDict[Tenant, float]] = {s: OrderedDict() for s in State}
         self._urgent: deque[_Waiter] = deque()
         self._ordinary: deque[_Waiter] = deque()
-        self._last_work = self._last_turnover = time.monotonic()
+        self._last_work = self._last_turnover = self._now()
         self._timer: asyncio.TimerHandle | None = None
 
     def count(self, *states: State) -> int:
@@ -89,7 +91,7 @@ class MemoryBudget:
         """Waits until the tenant is `STARTING`. An urgent one holds up others, so it goes first."""
         admitted = asyncio.get_running_loop().create_future()
         line = self._urgent if is_urgent else self._ordinary
-        line.append(_Waiter(tenant, mib, is_urgent, time.monotonic(), admitted))
+        line.append(_Waiter(tenant, mib, is_urgent, self._now(), admitted))
         self._rebalance()
         await admitted
 
@@ -106,6 +108,10 @@ class MemoryBudget:
         if waiter := self._first_waiter():
             waiter.admitted.set_exception(error)
 
+    def _now(self) -> float:
+        """A farm that yields is not stuck."""
+        return time.monotonic() - self._hold.seconds
+
     def _record(self, tenant: Tenant, state: State | None, mib: int) -> None:
         old_state, old_mib = self._tenants.pop(tenant, (None, 0))
         self.charged_mib += mib - old_mib
@@ -113,11 +119,11 @@ class MemoryBudget:
             del self._since[old_state][tenant]
         if state:
             self._tenants[tenant] = state, mib
-            self._since[state].setdefault(tenant, time.monotonic())
+            self._since[state].setdefault(tenant, self._now())
         if State.WORKING in (state, old_state):
-            self._last_work = time.monotonic()
+            self._last_work = self._now()
         if state in (None, State.STARTING, State.HIBERNATED):
-            self._last_turnover = time.monotonic()
+            self._last_turnover = self._now()
 
     def _first_waiter(self) -> _Waiter | None:
         for line in (self._urgent, self._ordinary):
@@ -163,12 +169,12 @@ class MemoryBudget:
             return next(iter(self._since[State.SPARE]))
         for tenant, since in self._since[State.PARKED].items():
             # One that is between two quick calls would come straight back.
-            return tenant if time.monotonic() - since >= _LEAST_PARKED_SECONDS else None
+            return tenant if self._now() - since >= _LEAST_PARKED_SECONDS else None
         return None
 
     def _is_stuck(self, waiter: _Waiter) -> bool:
         """Each admission restarts both clocks, so the budget is passed by one VM at a time."""
-        now = time.monotonic()
+        now = self._now()
         # The VMs that hold the memory may be busy only until this one has answered.
         if waiter.is_urgent and now - max(waiter.since, self._last_turnover) > STALL_SECONDS:
             return True

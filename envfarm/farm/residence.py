@@ -5,7 +5,7 @@ import os
 import signal
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
 from envfarm import yielding
@@ -86,7 +86,8 @@ class Residence:
             # What runs in a guest that is not parked could tell that its next call came late.
             async with self._cpu.working(self._hold if self._parked_at else None):
                 self._unpark()
-                with self._brake.during_a_call():
+                # A background job would be stopped anew for each call.
+                with nullcontext() if self._guest_is_busy else self._brake.during_a_call():
                     yield
         finally:
             self._calls -= 1

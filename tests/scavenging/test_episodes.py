@@ -1,4 +1,4 @@
-"""VMs and episodes under a hold. It never changes a reward."""
+"""VMs and episodes under a hold."""
 
 import asyncio
 import time
@@ -57,14 +57,18 @@ async def test_a_call_is_stopped_and_its_clock_too(hold, farm, snapshot, monkeyp
         assert vm.link.busy_seconds - before < time.monotonic() - began - hold.seconds / 2
 
 
-async def test_a_guest_that_could_tell_is_not_kept_waiting(hold, farm, snapshot, monkeypatch):
-    monkeypatch.setattr(brake, "MOST_SECONDS", 0.1)
-    async with farm.restore(snapshot) as vm, asyncio.timeout(120):
-        await vm.exec("sleep 1000 >/dev/null 2>&1 &")
+@pytest.mark.parametrize("has_a_job", [False, True])
+async def test_a_guest_that_could_tell_is_not_kept_waiting(
+    has_a_job, hold, farm, snapshot, monkeypatch
+):
+    monkeypatch.setattr(brake, "MOST_SECONDS", 1000)
+    async with farm.restore(snapshot) as vm, asyncio.timeout(60):
+        if has_a_job:
+            await vm.exec("sleep 1000 >/dev/null 2>&1 &")
+        else:
+            vm.link.residence.may_park = False
+            await vm.exec("true")
         hold.set(True)
-        assert (await vm.exec("echo on")).stdout == b"on\n"
-        monkeypatch.setattr(brake, "MOST_SECONDS", 1000)
-        vm.link.residence.may_park = False
         assert (await vm.exec("echo on")).stdout == b"on\n"
 
 
@@ -111,3 +115,20 @@ async def test_an_agent_that_gives_up_in_a_hold_is_not_scored(
     episode = await play(sandboxes, agent_task(command=command), Puppet("hi", held))
     fault = None if tries_again else "the agent gave up a request while the run yielded"
     assert (episode.error, episode.reward) == (fault, 0 if tries_again else None)
+
+
+@pytest.mark.parametrize(
+    ("then", "reward"), [("os._exit(1)", None), (HELLO + "; os._exit(1)", 0), ("os._exit(0)", 0)]
+)
+async def test_a_frozen_agents_timer_goes_off_only_after_its_answer(
+    then, reward, hold, sandboxes, monkeypatch
+):
+    """So the host sees no request given up, only what the agent does next."""
+    monkeypatch.setattr(model_calls, "LATE_SECONDS", 0.01)
+
+    async def held():
+        await yield_for(hold, 0.05)
+        return "late"
+
+    episode = await play(sandboxes, agent_task(command=python(f"{HELLO}; {then}")), Puppet(held))
+    assert (episode.reward, len(episode.turns)) == (reward, 1)

@@ -7,7 +7,8 @@ import pytest
 
 from envfarm.config.serve import engine_ports
 from envfarm.errors import InputError
-from envfarm.farm import hangs
+from envfarm.farm import admission, hangs
+from envfarm.farm.admission import MemoryBudget, State
 from envfarm.serving import access, load, queueing
 from envfarm.serving.load import LoadWatch
 from scavenging.live import beside, live, stands_still
@@ -108,3 +109,15 @@ async def test_the_deadlines_of_replies_and_of_plugins_leave_out_the_hold(hold):
     await working
     with pytest.raises(TimeoutError):
         await replying
+
+
+async def test_a_hold_is_not_a_stall_that_lets_vms_past_the_memory_budget(hold, monkeypatch):
+    monkeypatch.setattr(admission, "STALL_SECONDS", 0.01)
+    monkeypatch.setattr(admission, "_LEAST_PARKED_SECONDS", 0.001)
+    budget = MemoryBudget(100, at_once=2)
+    budget.report("held in a call", State.WORKING, 100)
+    hold.set(True)
+    async with beside(budget.admit("a grader's", 100, is_urgent=True)) as waiter:
+        assert await stands_still(waiter, 0.1)
+        hold.set(False)
+        await waiter
