@@ -5,6 +5,7 @@ It runs in a network namespace that has only loopback, and is reached through a 
 
 import asyncio
 import os
+import socket as sockets
 import subprocess
 import sys
 import tempfile
@@ -31,23 +32,29 @@ SETTINGS = {
 
 
 @asynccontextmanager
-async def vllm_server(model, log, *flags, **variables):
+async def vllm_server(model, log, *flags):
     """Yields its URL."""
     with tempfile.TemporaryDirectory() as folder, log.open("w") as file:
         socket = f"{folder}/socket"
         command = [*SEALED, _install(), "-m"]
         command += ["vllm.entrypoints.openai.api_server", "--model", model, "--uds", socket]
-        environment = SETTINGS | variables | {"PATH": os.environ["PATH"], "HOME": folder}
+        environment = SETTINGS | {"PATH": os.environ["PATH"], "HOME": folder}
         with subprocess.Popen(
             [*command, *FLAGS, *flags], env=environment, stdout=file, stderr=file
         ) as process:
             try:
-                await until(lambda: process.poll() or "startup complete" in log.read_text(), 500)
+                await until(lambda: process.poll() or _is_up(log, socket), 500)
                 assert process.poll() is None, log.read_text()
                 async with _relay(socket) as port:
                     yield f"http://127.0.0.1:{port}"
             finally:
                 process.kill()
+
+
+def _is_up(log, path):
+    """It logs its start a moment before it listens."""
+    with sockets.socket(sockets.AF_UNIX) as probe:
+        return "startup complete" in log.read_text() and probe.connect_ex(path) == 0
 
 
 def run_with_vllm(script, *arguments):

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from engines.real_vllm import run_with_vllm, vllm_server
 from envfarm_trainer import models
 from envfarm_trainer.quantization import quantize
-from quantization.samples import CASES, TEXT, decode, quantized, saved, small_model
-from support import ROOT, envfarm
+from quantization.samples import CASES, TEXT, decode, error, quantized, saved, small_model
+from support import envfarm
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -43,18 +43,12 @@ def test_plain_transformers_still_answers(tmp_path, name, form, size, kl):
     assert "Paris" in tokenizer.decode(model.generate(**inputs, max_new_tokens=10)[0])
 
 
-@pytest.mark.parametrize("form", ["fp8", "nvfp4"])
-async def test_vllm_serves_a_dense_model(tmp_path, form):
-    calibration, variables, out = None, {}, tmp_path / "out"
-    if form == "nvfp4":  # Its one CPU kernel is an emulation, which this selects, of W4A4 only.
-        variables = {"VLLM_BATCH_INVARIANT": "1"}
-        calibration = tmp_path / "calibration"
-        calibration.write_text((ROOT / "docs/tutorial.md").read_text()[:4000])
-    print(quantize(SMOL, form, out, calibration=calibration))
+async def test_vllm_serves_a_dense_model_in_fp8(tmp_path):
+    quantize(SMOL, "fp8", out := tmp_path / "out")
     ids = models.load_tokenizer(SMOL).encode(TEXT * 4)
     body = {"prompt": ids, "max_tokens": 1, "prompt_logprobs": 0}
     async with (
-        vllm_server(out, tmp_path / "log", **variables) as url,
+        vllm_server(out, tmp_path / "log") as url,
         aiohttp.request("POST", f"{url}/v1/completions", json=body) as response,
     ):
         scored = (await response.json())["choices"][0]["prompt_logprobs"][1:]
@@ -64,15 +58,15 @@ async def test_vllm_serves_a_dense_model(tmp_path, form):
     logits = models.load_model(str(out), CPU)(torch.tensor([ids])).logits[0]
     ours = logits.log_softmax(-1)[range(len(ids) - 1), ids[1:]]
     print(gap := (ours - theirs).abs().mean().item(), "mean gap between log-probs")
-    assert gap < (0.1 if form == "fp8" else 0.4)
-    assert "global scale is different" not in (tmp_path / "log").read_text()
+    assert gap < 0.1
 
 
 def test_vllm_reads_the_weights_that_transformers_does(tmp_path):
     folders = [tmp_path / f"{family}-{scheme}" for family, scheme in CASES]
     for (family, scheme), folder in zip(CASES, folders, strict=True):
         quantized(saved(small_model(family), tmp_path / family), scheme, folder)
-    run_with_vllm(Path(__file__).with_name("in_vllm.py"), *folders)
+    # The first sets up the process groups, so it must have experts.
+    run_with_vllm(Path(__file__).with_name("in_vllm.py"), *reversed(folders))
     for (family, scheme), folder in zip(CASES, folders, strict=True):
         theirs, model = torch.load(f"{folder}.pt"), models.load_model(str(folder), CPU)
         ours = {as_mlp(name): each for name, each in model.named_parameters()}
@@ -87,6 +81,12 @@ def test_vllm_reads_the_weights_that_transformers_does(tmp_path):
             unpadded = weight[: len(expected)].float()
             assert torch.allclose(unpadded, expected, rtol=0.02, atol=0), (family, name)
         assert not ours
+
+    inputs, theirs = torch.load(tmp_path / "qwen3_moe-NVFP4.qkv")
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path / "qwen3_moe-NVFP4")
+    plain(torch.tensor([[0]]))
+    layers = (getattr(plain.float().model.layers[0].self_attn, f"{each}_proj") for each in "qkv")
+    assert error(theirs, torch.cat([layer(inputs) for layer in layers], -1)) < 0.01
 
 
 def as_mlp(name):
