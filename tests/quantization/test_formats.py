@@ -90,6 +90,7 @@ def test_plain_transformers_loads_what_is_stored(made, family, scheme, tmp_path)
     config = models.load_config(str(case.original))
     expected = type(plain).from_pretrained(None, config=config, state_dict=state)
     ours = models.load_model(str(case.out), CPU)
+    assert {each.dtype for each in ours.parameters()} == {torch.float32}
     for name, parameter in expected.named_parameters():
         for model in (plain, ours):
             torch.testing.assert_close(

@@ -82,11 +82,8 @@ def load_model(
         model: PreTrainedModel = loaded.to(device).eval()
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"cannot load model {name}: its checkpoint has no {missing[0]}")
-    if compression and _drops_scales(compression, model):
-        raise InputError(
-            f"cannot load model {name}: transformers ignores the global scales of NVFP4 experts;"
-            " make it from the original with `envfarm weights quantize`"
-        )
+    if "nvfp4-pack-quantized" in str(compression) and has_experts(model):
+        _mend_nvfp4_experts(name, model)
     return model
 
 
@@ -101,9 +98,15 @@ def _compression(config: PreTrainedConfig) -> dict[str, Any] | None:
     return table if is_compressed else None
 
 
-def _drops_scales(compression: dict[str, Any], model: PreTrainedModel) -> bool:
-    is_nvfp4 = "nvfp4-pack-quantized" in str(compression)
-    return is_nvfp4 and has_experts(model) and not getattr(model.config, UNIT_SCALES, False)
+def _mend_nvfp4_experts(name: str, model: PreTrainedModel) -> None:
+    if not getattr(model.config, UNIT_SCALES, False):
+        raise InputError(
+            f"cannot load model {name}: transformers ignores the global scales of NVFP4 experts;"
+            " make it from the original with `envfarm weights quantize`"
+        )
+    for parameter in model.parameters():
+        if parameter.ndim == 3:  # They are unpacked to bfloat16, whatever dtype was asked for.
+            parameter.data = parameter.data.to(model.dtype)
 
 
 def save(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, directory: Path) -> None:
