@@ -85,7 +85,7 @@ def test_vllm_reads_the_weights_that_transformers_does(tmp_path):
     inputs, theirs = torch.load(tmp_path / "qwen3_moe-NVFP4.qkv")
     plain = AutoModelForCausalLM.from_pretrained(tmp_path / "qwen3_moe-NVFP4")
     plain(torch.tensor([[0]]))
-    layers = (getattr(plain.float().model.layers[0].self_attn, f"{each}_proj") for each in "qkv")
+    layers = (getattr(plain.model.layers[0].self_attn.float(), f"{each}_proj") for each in "qkv")
     assert error(theirs, torch.cat([layer(inputs) for layer in layers], -1)) < 0.01
 
 
