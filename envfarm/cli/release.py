@@ -1,5 +1,7 @@
 """`envfarm release`."""
 
+import sys
+from glob import glob
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -37,8 +39,12 @@ def submit(
 
     with reporting(as_json) as fields:
         name = name or checkpoint.absolute().name
+        kinds = {Path(file).suffix for file in glob("*", root_dir=checkpoint)}
+        if kinds and not kinds & {".safetensors", ".bin"}:
+            raise InputError(f"{checkpoint}: not a model folder, as it has no weights")
         fields["candidate"] = hand_over(folder, checkpoint, name, may_link=False)
         print(fields["candidate"])
+        _note_if_unserved(folder)
 
 
 @app.command()
@@ -57,6 +63,8 @@ def status(folder: _Folder, as_json: AsJson = False) -> None:
                 for check in each.evidence:
                     print(printable(f"      {_describe(check)}"))
         print(printable(f"Current: {found.current}"))
+        if not found.is_settled:
+            _note_if_unserved(folder)
 
 
 @app.command()
@@ -92,11 +100,20 @@ def _standing(folder: Path) -> "Standing":
     return standing(folder)
 
 
+def _note_if_unserved(folder: Path) -> None:
+    """Or a typo in DIR would look like success."""
+    from envfarm.runs.rows import LOCK
+
+    if not (folder / LOCK).exists():
+        note = f"No server is using {folder.absolute()}, so candidates wait for one."
+        print(printable(note), file=sys.stderr)
+
+
 def _describe(check: "Check") -> str:
     high = "any" if check.high is None else f"{check.high:.3g}"
     unit, kind = (" s", "ratio") if check.measure.startswith("time") else ("", "difference")
     return (
         f"{check.verdict}  {check.measure}: {check.candidate:.3g}{unit} (n={check.samples}) against"
         f" {check.current:.3g}{unit} (n={check.current_samples}); {kind} {check.low:.3g} to {high}"
-        f" at {check.confidence:.1%}, limit {check.limit:g}"
+        f" at {check.confidence:.1%}{f', limit {check.limit:g}' * (check.verdict != 'noted')}"
     )

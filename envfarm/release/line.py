@@ -18,9 +18,12 @@ _STARTED = "loading it into the server"
 
 @dataclass(frozen=True)
 class Verdict:
-    """`open` says how far a gate has got, and `stalled` that the fault is not the model's."""
+    """`open` says how far a gate has got, and `stalled` that the fault is not the model's.
 
-    kind: Literal["pass", "fail", "undecided", "open", "stalled"]
+    `void` takes back the gates that it has passed.
+    """
+
+    kind: Literal["pass", "fail", "undecided", "open", "stalled", "void"]
     reason: str
     evidence: Sequence[Check] = ()
 
@@ -67,6 +70,8 @@ def after(turn: Turn, verdict: Verdict, found: Standing, gates: Sequence[Stage])
             stage = Stage.ROLLED_BACK if turn.stage in LIVE else Stage.REJECTED
         case "undecided":
             stage = Stage.UNDECIDED
+        case "void":
+            stage = gates[0]
         case "stalled" if newer:
             stage, reason = Stage.SUPERSEDED, f"{newer[0]} came while it was held up: {reason}"
         case "stalled":
@@ -98,5 +103,7 @@ def withdrawal(found: Standing, id_: str | None) -> Decision:
 
 def obsolete(found: Standing, keep: int) -> set[str]:
     """The candidates whose files may go."""
-    failed = found.at(Stage.REJECTED, Stage.ROLLED_BACK, Stage.UNDECIDED)
+    ends = Stage.REJECTED, Stage.ROLLED_BACK, Stage.UNDECIDED
+    # By when they ended, so that a rollback does not delete the model that it undoes.
+    failed = [decision.candidate for decision in found.decisions if decision.stage in ends]
     return {*found.at(Stage.SUPERSEDED), *failed[:-keep], *found.promoted[: -keep - 1]} - {BASE}

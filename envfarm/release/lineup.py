@@ -60,6 +60,12 @@ class GatedLineup:
             self._traffic = Traffic(await self._load(current))
         stack.callback(self._traffic.hold, None)
         _log.info("serving %s", current)
+        if self._release.raters:
+            _log.info("a promotion needs ratings from POST /v1/feedback, unless release.raters = 0")
+        turn = line.turn_in(self._found)
+        if turn and turn.stage not in (Stage.WAITING, self._gates[0]):
+            # The base or the gates may not be those that it has passed.
+            await self._record(turn, Verdict("void", "the server was restarted"))
         return self._traffic
 
     def names(self) -> list[str]:
@@ -93,13 +99,13 @@ class GatedLineup:
         found = await self._read()
         turn = line.turn_in(found)
         await self._serve(found.current, turn.candidate if turn and turn.stage in line.LIVE else "")
-        await asyncio.to_thread(self._prune, found)
+        await asyncio.to_thread(self._prune)
         async with task_group() as tasks:
             gate = tasks.create_task(self._hold_gate(turn)) if turn else None
-            while (now := await self._read()).current == found.current and line.turn_in(
-                now
-            ) == turn:
+            now = found
+            while now.current == found.current and line.turn_in(now) == turn:
                 await asyncio.sleep(_POLL_SECONDS)
+                now = await self._read()
             if gate:
                 gate.cancel()
 
@@ -213,7 +219,9 @@ class GatedLineup:
         while self._loaded:
             await self._loaded.popitem()[1].close()
 
-    def _prune(self, found: Standing) -> None:
-        present = {path.name for path in (self._folder / CANDIDATES).glob("*")}
-        for id_ in line.obsolete(found, self._release.keep) & present:
-            shutil.rmtree(found.home(id_), ignore_errors=True)
+    def _prune(self) -> None:
+        """Under the lock, as a rollback may be about to rely on the files that it sees."""
+        with deciding(self._folder) as (found, _):
+            present = {path.name for path in (self._folder / CANDIDATES).glob("*")}
+            for id_ in line.obsolete(found, self._release.keep) & present:
+                shutil.rmtree(found.home(id_), ignore_errors=True)

@@ -6,7 +6,7 @@ import shutil
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
@@ -17,11 +17,13 @@ from envfarm.errors import FarmError, InputError
 from envfarm.formats.config_file import Override, load_config
 from envfarm.processes import tethered
 from envfarm.release import checks
+from envfarm.release.checks import RISK
 from envfarm.release.line import Verdict
 from envfarm.runs.comparison import compare
 from envfarm.runs.disk import flush
 from envfarm.runs.origin import checksums, model_files
 from envfarm.runs.reader import read_facts
+from envfarm.runs.releases import Check
 from envfarm.runs.rows import EPISODES, EpisodeRow, read_episodes
 from envfarm.runs.writer import versions
 
@@ -33,9 +35,10 @@ _HOSTS_FAULT = re.compile(
 )
 
 
-def blame(message: str, spec: str) -> Verdict:
+def blame(message: str, spec: str = "") -> Verdict:
     """A failure is the model's if it names the model's files or its sampler, and no shortage."""
-    is_own = spec.removeprefix("hf:") in message or message.startswith("the hf sampler failed")
+    names_it = bool(spec) and spec.removeprefix("hf:") in message
+    is_own = names_it or message.startswith("the hf sampler failed")
     return Verdict("fail" if is_own and not _HOSTS_FAULT.search(message) else "stalled", message)
 
 
@@ -45,16 +48,17 @@ def check_evaluation(file: Path) -> None:
 
 
 async def quantize(home: Path, model: Path, format_: str) -> Verdict:
-    if not (home / QUANTIZED).exists():
-        draft = home / f".{QUANTIZED}"
-        await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
-        draft.mkdir()
-        words = ["weights", "quantize", str(model), "--format", format_, "-o", f"{draft}/out"]
-        if error := await _envfarm(words, home / f"{QUANTIZED}.log"):
-            return blame(error, str(model))
-        await asyncio.to_thread(flush, draft.rglob("*"))
-        (draft / "out").rename(home / QUANTIZED)
-        await asyncio.to_thread(shutil.rmtree, draft)
+    if (home / QUANTIZED).exists():
+        return Verdict("pass", "it was quantized earlier")
+    draft = home / f".{QUANTIZED}"
+    await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
+    draft.mkdir()
+    words = ["weights", "quantize", str(model), "--format", format_, "-o", f"{draft}/out"]
+    if error := await _envfarm(words, home / f"{QUANTIZED}.log"):
+        return blame(error, str(model))
+    await asyncio.to_thread(flush, draft.rglob("*"))
+    (draft / "out").rename(home / QUANTIZED)
+    await asyncio.to_thread(shutil.rmtree, draft)
     return Verdict("pass", f"it was quantized to {format_}")
 
 
@@ -71,7 +75,8 @@ class Evaluation:
         """Runs what is still to run. Returns why it failed, if it did."""
         self._run.parent.mkdir(exist_ok=True)
         error = await _envfarm(self._words, self._run.with_suffix(".log"))
-        if error and "cannot be resumed" in error:
+        # Further on, a message may quote what a model wrote.
+        if error and error.startswith(f"{self._run}: cannot be resumed"):
             return await self.repeat()
         has_rows = (self._run / EPISODES).exists()
         self.rows = await asyncio.to_thread(list, read_episodes(self._run)) if has_rows else []
@@ -119,9 +124,14 @@ def judge(
         return Verdict("undecided", "no held-out task was scored for both models")
     rewards = [pair.reward for pair in pairs], [pair.other_reward for pair in pairs]
     evidence = [checks.paired("held-out reward", rewards, -config.margin, True)]
-    if any(failures := _failure_rates(ours)):
-        sides = failures, _failure_rates(theirs)
-        evidence.append(checks.paired("error rate", sides, config.error_margin, False))
+    failures = _by_task(ours, _has_failed), _by_task(theirs, _has_failed)
+    errors = checks.paired("error rate", failures, config.error_margin, False)
+    # With no failure, the live gates settle it: here that would take more tasks than the reward.
+    evidence.append(errors if any(failures[0]) or errors.verdict == "pass" else _noted(errors))
+    if all(paces := (_by_task(ours, _pace), _by_task(theirs, _pace))):
+        # The two ran at different times, under different loads.
+        pace = checks.tail_latency("time per token", paces, config.slowdown, RISK, config.tail)
+        evidence.append(_noted(pace))
     if failed := [check.measure for check in evidence if check.verdict == "fail"]:
         return Verdict("fail", f"it failed on {' and '.join(failed)}", evidence)
     if unsure := [check.measure for check in evidence if check.verdict == "open"]:
@@ -130,11 +140,27 @@ def judge(
     return Verdict("pass", "it passed on the held-out tasks", evidence)
 
 
-def _failure_rates(rows: Sequence[EpisodeRow]) -> list[float]:
+def _by_task(
+    rows: Sequence[EpisodeRow], measure: Callable[[EpisodeRow], float | None]
+) -> list[float]:
     by_task = defaultdict(list)
     for row in rows:
-        by_task[row.task].append(bool(row.error) and blame(f"{row.error}", "\0").kind == "fail")
+        if (value := measure(row)) is not None:
+            by_task[row.task].append(value)
     return [fmean(by_task[task]) for task in sorted(by_task)]
+
+
+def _has_failed(row: EpisodeRow) -> bool:
+    return blame(row.error or "").kind == "fail"
+
+
+def _pace(row: EpisodeRow) -> float | None:
+    seconds = row.seconds.get("model")
+    return seconds / row.sampled_tokens if seconds and row.sampled_tokens else None
+
+
+def _noted(check: Check) -> Check:
+    return check.model_copy(update={"verdict": "noted"})
 
 
 def _tasks(rows: Sequence[EpisodeRow]) -> set[tuple[str, str | None]]:

@@ -31,6 +31,9 @@ class Contest:
     """Of the newest answers whose ratings count."""
     mirrored: set[asyncio.Task[None]] = field(default_factory=set)
 
+    def user_of(self, request: _Request) -> int:
+        return _hashed(self.candidate.id, request.origin.user or _opening(request))
+
 
 class Traffic:
     def __init__(self, current: Loaded) -> None:
@@ -52,12 +55,12 @@ class Traffic:
             return await self._test(request, listener)
         if not (contest := self.contest):
             return await self.current.answer(request, listener)
-        salt = contest.candidate.id
-        user = _hashed(salt, _identity(request))
+        user = contest.user_of(request)
         if user < contest.share * 2**64:
             return await self._try_the_candidate(contest, user, request, listener)
         response = await _Watched(contest, user, request, listener).answer(self.current)
-        if _hashed(salt, request.origin.answer) < contest.mirror * 2**64:
+        # Whole conversations, or only the current model would have their prefixes in its cache.
+        if contest.mirror and _hashed(user, _opening(request)) < contest.mirror * 2**64:
             self._mirror(contest, user, request)
         return response
 
@@ -69,8 +72,8 @@ class Traffic:
             raise Refusal(cause, "model_not_found", "model", status=404)
         if contest.share:  # Testers chose their side, so they say nothing about a random share.
             return await contest.candidate.answer(request, listener)
-        user = _hashed(contest.candidate.id, _identity(request))
-        return await _Watched(contest, user, request, listener).answer(contest.candidate)
+        watched = _Watched(contest, contest.user_of(request), request, listener)
+        return await watched.answer(contest.candidate)
 
     async def _try_the_candidate(
         self, contest: Contest, user: int, request: _Request, listener: Listener | None
@@ -158,10 +161,10 @@ class _Watched:
             self.contest.trial.answered(model is self.contest.candidate, self.user, timing)
 
 
-def _identity(request: _Request) -> object:
-    """The user, or else how the conversation opens. A bare completion has neither."""
-    if request.origin.user or isinstance(request, TextRequest):
-        return request.origin.user or request.origin.answer
+def _opening(request: _Request) -> object:
+    """What all turns of a conversation share. A bare completion stands alone."""
+    if isinstance(request, TextRequest):
+        return request.origin.answer
     return [*takewhile(lambda message: message["role"] != "assistant", request.messages)]
 
 

@@ -98,6 +98,8 @@ class Trial:
     def failed(self, by_candidate: bool, user: int, cause: str) -> None:
         if by_candidate:
             self._failures, self._last_failure = self._failures + 1, cause
+        else:  # An outage that both suffer is left to the error rates.
+            self._failures = 0
         if samples := self._admit(by_candidate, user):
             samples[ERRORS].append(1)
 
@@ -129,11 +131,17 @@ class Trial:
     def wanted(self) -> str:
         """The measures that have yet to pass, with how far each is from its next look."""
         sides = self._ours, self._theirs
-        return ", ".join(
+        wanted = ", ".join(
             f"{each.name} ({min(side.count(each.name) for side in sides)} of {each.due})"
             for each in self._measures
             if self._is_needed(each.name) and not (each.check and each.check.verdict == "pass")
         )
+        if self._needs_ratings and not any(side.raters for side in sides):
+            wanted += "; no rating has come: if clients send none, set release.raters = 0"
+        users = min(len(side.asked) for side in sides)
+        if wanted and self._is_split and users < _LEAST_USERS:
+            wanted += f"; each side needs {_LEAST_USERS} users, and one has had {users}"
+        return wanted
 
     def _is_needed(self, measure: str) -> bool:
         if measure == NEXT_TOKEN:  # Some uses have hardly any answer of two tokens.

@@ -50,7 +50,8 @@ class Check(BaseModel, frozen=True):
     """One measure of a candidate against the current model. With no upper bound, `high` is None."""
 
     measure: str
-    verdict: Literal["pass", "fail", "open"]
+    verdict: Literal["pass", "fail", "open", "noted"]
+    """What is `noted` decides nothing."""
     candidate: float
     current: float
     low: float

@@ -106,6 +106,12 @@ def test_only_the_newest_old_candidates_are_kept():
     assert line.obsolete(found, keep=1) == {"1-m", "4-m"}
 
 
+def test_a_rollback_keeps_the_files_of_the_model_that_it_undoes():
+    found = record(Stage.PROMOTED, Stage.REJECTED)
+    undone = Standing(ROOT, [*found.decisions, line.withdrawal(found, None)])
+    assert line.obsolete(undone, keep=1) == {"2-m"}
+
+
 def test_a_rollback_never_guesses():
     both = record(Stage.PROMOTED, Stage.PROMOTED, Stage.SHARING)
     assert line.withdrawal(both, "2-m").candidate == "2-m"
@@ -137,7 +143,9 @@ async def test_training_hands_each_checkpoint_over_and_outlives_a_failure(tmp_pa
 def test_the_commands_work_with_no_server(folder, checkpoint):
     ids = []
     for _ in range(2):
-        ids.append(envfarm("release", "submit", folder, checkpoint).stdout.strip())
+        submitted = envfarm("release", "submit", folder, checkpoint)
+        assert f"No server is using {folder}" in submitted.stderr
+        ids.append(submitted.stdout.strip())
         with deciding(folder) as (_, decisions):
             decisions.append(Decision(candidate=ids[-1], stage=Stage.PROMOTED, reason="\x1b[2J"))
     (checkpoint / "model.safetensors").write_text("saved over")
@@ -154,6 +162,7 @@ def test_the_commands_work_with_no_server(folder, checkpoint):
     assert report["candidates"] == {ids[0]: "promoted", ids[1]: "rolled_back"}
     assert "rollback" in json.dumps(report["decisions"][-1])
     assert "\x1b" not in envfarm("release", "status", folder).stdout
-    for words in (["status", checkpoint], ["submit", folder, folder]):
+    (checkpoint / "model.safetensors").unlink()
+    for words in (["status", checkpoint], ["submit", folder, checkpoint]):
         result = envfarm("release", *words)
         assert (result.returncode, result.stderr.count("\n")) == (2, 1)

@@ -73,7 +73,10 @@ async def test_a_candidate_goes_through_restarts_to_all_traffic_and_back(models,
         for stream in (False, True):
             _, model, text = await ask(client, "blue", model="candidate", stream=stream)
             assert model == id_ and "blue" in text
+    with deciding(folder) as (_, decisions):
+        decisions.append(Decision(candidate=id_, stage=Stage.SHARING, reason="", against="base"))
     async with gated(models.current, folder) as client, users(client, tokens=3):
+        # The config may have changed, so no gate is taken as passed.
         assert (await fate(folder, id_)).stage is Stage.PROMOTED
         await serves_everyone(client, id_)
     assert "passed on the test route" in reasons(folder)

@@ -1,11 +1,12 @@
 """The gates' statistics, on simulated evidence whose truth is known."""
 
 from random import Random
+from unittest.mock import AsyncMock
 
 import pytest
 
 from envfarm.config.release import ReleaseConfig
-from envfarm.release import checks
+from envfarm.release import checks, offline
 from envfarm.release.offline import blame, judge
 from envfarm.release.trial import ERRORS, FIRST_TOKEN, NEXT_TOKEN, RATINGS, Timing, Trial
 from envfarm.runs.rows import EpisodeRow
@@ -89,7 +90,8 @@ def test_with_no_ratings_a_share_never_passes_unless_they_are_switched_off():
         trial.answered(by_candidate, user, EVEN)
 
     verdict = run_trial(visit)
-    assert (verdict.kind, verdict.reason) == ("open", "still open: ratings (0 of 20)")
+    assert verdict.kind == "open" and verdict.reason.startswith("still open: ratings (0 of 20);")
+    assert verdict.reason.endswith("set release.raters = 0")
     assert run_trial(visit, raters=0).kind == run_trial(visit, is_split=False).kind == "pass"
 
 
@@ -105,7 +107,10 @@ def test_one_busy_user_decides_nothing():
         trial.answered(by_candidate, 7, Timing(9 if by_candidate else 1, 1))
         trial.rated(by_candidate, 7, not by_candidate)
 
-    assert run_trial(visit) is None
+    trial = Trial(settings(), is_split=True)
+    for by_candidate in [True, False] * 400:
+        visit(trial, by_candidate, 7)
+    assert trial.look() is None and "needs 20 users, and one has had 1" in trial.wanted()
 
 
 def test_a_run_of_failures_ends_a_trial_before_its_first_look():
@@ -113,9 +118,17 @@ def test_a_run_of_failures_ends_a_trial_before_its_first_look():
     assert (verdict.kind, verdict.reason) == ("fail", "it failed 10 requests in a row: broken")
 
 
-def rows(*outcomes):
+def test_an_outage_of_both_models_is_not_the_candidates_fault():
+    def visit(trial, by_candidate, user):
+        trial.failed(by_candidate, user, "the device is full")
+
+    assert run_trial(visit).kind == "open"
+
+
+def rows(*outcomes, seconds=1):
     """A reward for each task, or the message of its error."""
-    fixed = {"training_reward": None, "phase": "eval", "step": None, "stop": None, "seconds": {}}
+    fixed = {"training_reward": None, "phase": "eval", "step": None, "stop": None}
+    fixed |= {"seconds": {"model": seconds}}
     fixed |= {"id": "", "group": "", "turns": 1, "sampled_tokens": 1, "retries": 0}
     ends = (
         {"status": "error", "reward": None, "error": each}
@@ -136,6 +149,7 @@ NAN = "the hf sampler failed: FloatingPointError: the model's logits are not fin
         ([1] * 5, "undecided", 5),
         ([1] * 30 + [0] * 30, "fail", 60),
         ([1] * 30 + ["the VMM was killed"] * 30, "pass", 30),
+        ([1] * 30 + [f"grader g: it wrote \0{NAN}"] * 30, "pass", 30),
         ([1] * 30 + [NAN] * 30, "fail", 30),
         (["the VMM was killed"] * 60, "undecided", 0),
     ],
@@ -143,6 +157,22 @@ NAN = "the hf sampler failed: FloatingPointError: the model's logits are not fin
 def test_held_out_errors_are_never_zeros_and_count_only_if_they_are_the_models(ours, kind, tasks):
     verdict = judge(rows(*ours), rows(*[1] * len(ours)), settings())
     assert (verdict.kind, verdict.evidence[0].samples if tasks else 0) == (kind, tasks)
+
+
+@pytest.mark.parametrize(("tasks", "errors"), [(60, "noted"), (200, "pass")])
+def test_held_out_errors_and_latency_are_always_shown(tasks, errors):
+    sides = rows(*[1] * tasks, seconds=3), rows(*[1] * tasks)
+    verdict = judge(*sides, settings(error_margin=0.02))
+    _, error_rate, pace = verdict.evidence
+    assert (verdict.kind, error_rate.verdict, pace.verdict) == ("pass", errors, "noted")
+    assert pace.low == pytest.approx(3)
+
+
+async def test_a_quoted_message_does_not_have_an_evaluation_run_again(tmp_path, monkeypatch):
+    error = "grader g: it wrote 'cannot be resumed'"
+    monkeypatch.setattr(offline, "_envfarm", run := AsyncMock(return_value=error))
+    assert await offline.Evaluation(tmp_path, "hf:m", settings(), "").complete() == error
+    assert run.await_count == 1
 
 
 @pytest.mark.parametrize(

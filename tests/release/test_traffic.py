@@ -112,6 +112,18 @@ async def test_mirrors_are_bounded_hold_nobody_up_and_end_with_the_gate():
     await until(lambda: not hung.running)
 
 
+async def test_a_conversation_is_mirrored_whole_or_not_at_all():
+    traffic, trial = contest_with(Model("new"), share=0, mirror=0.5)
+    copies = []
+    for opening in map(str, range(20)):
+        trial.reset_mock()
+        for turns in range(3):
+            await traffic.chat(request(opening, *["a", "b"] * turns, user="one"))
+            await asyncio.gather(*traffic.contest.mirrored)
+        copies.append(sum(call.args[0] for call in trial.answered.mock_calls))
+    assert set(copies) == {0, 3}
+
+
 async def test_the_test_route_never_falls_back_and_is_no_evidence_on_a_share():
     traffic, trial = contest_with(Model("new", error=PolicyError("broken")), share=0.5)
     with pytest.raises(PolicyError):

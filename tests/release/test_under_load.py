@@ -76,7 +76,8 @@ async def test_damaged_is_stopped_better_is_promoted_and_slow_is_rolled_back(
         rolled_back = await fate(folder, slow)
         await serves_everyone(client, better)
 
-    assert (damaged.stage, verdicts(damaged)) == (Stage.REJECTED, {"held-out reward": "fail"})
+    held_out = {"held-out reward": "fail", "error rate": "noted", "time per token": "noted"}
+    assert (damaged.stage, verdicts(damaged)) == (Stage.REJECTED, held_out)
     assert (damaged.evidence[0].candidate, damaged.evidence[0].current) == (0, 0.5)
     assert promoted.stage is Stage.PROMOTED and set(verdicts(promoted).values()) == {"pass"}
     failed = {measure for measure, verdict in verdicts(rolled_back).items() if verdict == "fail"}
