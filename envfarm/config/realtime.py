@@ -39,6 +39,7 @@ class RealtimeConfig(Table):
     feedback_seconds: float = Field(default=FEEDBACK_SECONDS, gt=0, le=86400)
     keep_days: float = Field(default=7.0, gt=0, le=3650)
     max_mib: Count = 10240
+    max_tokens: Count = 16384
     rewards: Rewards = Rewards()
     every_seconds: Positive = 3600.0
     min_answers: int = Field(default=1024, ge=2, le=10**6)

@@ -19,6 +19,7 @@ from envfarm.config.realtime import RealtimeConfig
 from envfarm.config.release import ReleaseConfig
 from envfarm.config.serve import ServeConfig
 from envfarm.controller.learner import with_kl_penalty
+from envfarm.errors import TrainerError
 from envfarm.inputs import naming
 from envfarm.policy.learning import Trainer, TrainerSetup
 from envfarm.policy.loading import load_servable
@@ -95,7 +96,9 @@ class _Learner:
         family = lineage.family | {self._base} if BASE in lineage.family else lineage.family
         selection = select(self._log.due(), family, settings, self._random)
         if len(selection.rewards) < settings.min_answers:
-            self._say(f"waiting for {settings.min_answers} answers with a reward")
+            found = ", ".join([f"{len(selection.rewards)} so far", *_left_out(selection)])
+            late = f"one counts {settings.feedback_seconds:g} seconds after it ends"
+            self._say(f"waiting for {settings.min_answers} answers with a reward", found, late)
             return
         update = await self._train(lineage, selection)
         if update and not (await self._gate_is_free() and self.lineage().current == update.parent):
@@ -131,10 +134,7 @@ class _Learner:
         """None if the weights stayed as they were."""
         trainer, steps = await self.trainer_for(lineage), []
         for numbers in selection.batches(self._config.realtime.batch_size, self._random):
-            segments = {number: each for number in numbers if (each := self._log.segment(number))}
-            group = selection.group(segments)
-            group = await with_kl_penalty(trainer, self._config.train.kl_penalty, group)
-            steps.append(await trainer.step([group]))
+            steps.append(await self._step(trainer, selection, numbers))
         _log.info("from %s: %s", lineage.current, _describe(selection, steps))
         if skipped := sum(bool(step.get("skipped")) for step in steps):
             cause = "not finite, or over train.max_mismatch_kl; try a lower train.learning_rate"
@@ -146,6 +146,21 @@ class _Learner:
         update = Update(f"learned-{secrets.token_hex(4)}", lineage.current, lineage.root)
         await trainer.save(self._folder / update.name)
         return update
+
+    async def _step(
+        self, trainer: Trainer, selection: Selection, numbers: list[int]
+    ) -> dict[str, float]:
+        limit = self._config.realtime.max_tokens  # It may have been lowered since they came.
+        found = ((number, self._log.segment(number)) for number in numbers)
+        segments = {n: each for n, each in found if each and len(each.token_ids) <= limit}
+        try:
+            group = selection.group(segments)
+            group = await with_kl_penalty(trainer, self._config.train.kl_penalty, group)
+            return await trainer.step([group])
+        except TrainerError as error:
+            longest = max((len(each.token_ids) for each in segments.values()), default=0)
+            way_out = f"if memory ran out, set realtime.max_tokens below {longest}"
+            raise TrainerError(f"{error}; {way_out}, the batch's longest answer") from None
 
     def _hand_over(self, update: Update) -> str:
         id_ = hand_over(self._release, self._folder / update.name, update.name)
@@ -161,10 +176,10 @@ class _Learner:
             await asyncio.sleep(min(self._config.realtime.every_seconds, _POLL_SECONDS))
         return True
 
-    def _say(self, news: str) -> None:
+    def _say(self, news: str, *details: str) -> None:
         if news != self._said:
             self._said = news
-            _log.info("%s", news)
+            _log.info("%s", "; ".join([news, *details]))
 
 
 def _describe(selection: Selection, steps: Sequence[dict[str, float]]) -> str:
@@ -173,7 +188,11 @@ def _describe(selection: Selection, steps: Sequence[dict[str, float]]) -> str:
         [
             f"{len(rewards)} answers in {len(steps)} steps",
             f"reward {fmean(rewards.values()):.3f}",
-            f"mismatch KL up to {max(step['mismatch_kl'] for step in steps):.1e}",
-            *(f"{count} left out as {why}" for why, count in selection.left_out.items()),
+            f"mismatch KL up to {max(step.get('mismatch_kl', 0) for step in steps):.1e}",
+            *_left_out(selection),
         ]
     )
+
+
+def _left_out(selection: Selection) -> list[str]:
+    return [f"{count} left out as {why}" for why, count in selection.left_out.items()]

@@ -1,12 +1,13 @@
 """Which recorded answers an update trains on, and with what rewards. No I/O."""
 
 from collections import Counter
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from random import Random
 
 from envfarm.config.realtime import RealtimeConfig
 from envfarm.episode import Episode, Group, Segment, Status
+from envfarm.serving.feedback import Coverage
 from envfarm.serving.feedback_log import Entry
 
 
@@ -41,28 +42,28 @@ class Selection:
 
 
 def select(
-    due: Mapping[int, Entry], family: Container[str], config: RealtimeConfig, random: Random
+    due: Iterable[tuple[int, Entry]], family: Container[str], config: RealtimeConfig, random: Random
 ) -> Selection:
     """From the first of `due` on. `family` has the models whose tokens the trainer can read.
 
     Silence always has its reward. If suggestions often lack theirs and all silence were kept, the
     baseline would move the threshold between the two. So silence is left out as often as they are.
     """
-    reward_of = config.rewards.of
-    shown = [entry for entry in due.values() if entry.model in family and not entry.is_silent]
-    rewarded = sum(reward_of(entry.rating, False) is not None for entry in shown)
-    share = rewarded / len(shown) if shown else 1.0
-    selection = Selection()
-    for number, entry in due.items():
-        if len(selection.rewards) == config.max_answers:
-            break
+    selection, coverage = Selection(), Coverage()
+    for number, entry in due:
         selection.spent.append(number)
         if entry.model not in family:
             selection.left_out["of another model"] += 1
-        elif (reward := reward_of(entry.rating, entry.is_silent)) is None:
+            continue
+        reward = config.rewards.of(entry.rating, entry.is_silent)
+        if not entry.is_silent:
+            coverage.add(shown=1, rated=reward is not None)
+        if reward is None:
             selection.left_out["unrated"] += 1
-        elif entry.is_silent and not entry.rating and random.random() >= share:
+        elif entry.is_silent and not entry.rating and random.random() >= coverage.share:
             selection.left_out["silent"] += 1
         else:
             selection.rewards[number] = reward
+            if len(selection.rewards) == config.max_answers:
+                break
     return selection

@@ -3,6 +3,7 @@
 import time
 from collections import OrderedDict
 from dataclasses import replace
+from random import Random
 from typing import TypeVar
 
 from pydantic import ConfigDict, Field, ValidationError
@@ -27,6 +28,7 @@ from envfarm.serving.messages import Shape
 Request = TypeVar("Request", ChatRequest, TextRequest)
 
 _MOST_REMEMBERED = 200_000
+_FADE = 1 - 1 / 1000
 
 
 class _Body(Shape):
@@ -35,6 +37,21 @@ class _Body(Shape):
     id: str = Field(max_length=256)
     choice: int = Field(default=0, ge=0, lt=MAX_CHOICES)
     rating: Rating
+
+
+class Coverage:
+    """The share of the last thousand or so suggestions that were rated."""
+
+    def __init__(self) -> None:
+        self._shown = self._rated = 0.0
+
+    def add(self, shown: int = 0, rated: int = 0) -> None:
+        self._shown = self._shown * _FADE**shown + shown
+        self._rated = self._rated * _FADE**shown + rated
+
+    @property
+    def share(self) -> float:
+        return self._rated / self._shown if self._shown else 1.0
 
 
 class Feedback:
@@ -50,6 +67,7 @@ class Feedback:
         self._inner, self._lineup, self._config, self._writer = inner, lineup, config, writer
         self._seconds = config.feedback_seconds if config else FEEDBACK_SECONDS
         self._recent = OrderedDict[Key, Entry]()
+        self._coverage, self._random = Coverage(), Random(0)
 
     async def chat(self, request: ChatRequest, listener: Listener | None = None) -> Response:
         return self._note(request, await self._inner.chat(self._asking(request), listener))
@@ -64,6 +82,7 @@ class Feedback:
         if entry.rating is None:
             entry.rating = body.rating
             if not entry.is_silent:
+                self._coverage.add(rated=1)
                 self._lineup.rated(body.id, entry.model, float(body.rating in ("accept", "up")))
         elif entry.rating != body.rating:
             cause = f"this choice is already rated '{entry.rating}'"
@@ -84,8 +103,11 @@ class Feedback:
         self._remember(key, entry)
         if self._writer and request.decoding.store:
             self._writer.add(key, entry, response.segment)
-        if self._config and entry.is_silent:
+        if not entry.is_silent:
+            self._coverage.add(shown=1)
+        elif self._config and self._random.random() < self._coverage.share:
             # Nobody rates it, and a gate that saw only suggestions would favour the quieter model.
+            # One that saw all silence and few ratings would find every model near the break-even.
             self._lineup.rated(key[0], model, self._config.rewards.break_even)
         return response
 

@@ -4,8 +4,10 @@ An answer can be rated until it is due, and trained on only after that. Both sid
 while they hold the write lock, so the learner never misses a rating that was acknowledged.
 """
 
+import logging
 import os
 import sqlite3
+import sys
 import time
 import zlib
 from collections.abc import Iterable, Iterator
@@ -19,11 +21,14 @@ from envfarm.episode import Segment
 from envfarm.errors import FarmError, InputError
 from envfarm.inputs import naming, unreadable
 
+_log = logging.getLogger("envfarm.serving")
+
 FORMAT = 1
 FILE = "answers.sqlite"
 
 _DAY_SECONDS = 86400
 _LOCK_SECONDS = 30.0
+_PAGE_ROWS = 4096
 _UNRATED = "rating IS NULL AND NOT is_silent AND segment IS NOT NULL"
 _SCHEMA = (
     """CREATE TABLE answers (
@@ -94,26 +99,35 @@ class FeedbackLog:
         with self._transaction() as db:
             return db.execute(change, (rating, *key, time.time())).rowcount > 0
 
-    def due(self) -> dict[int, Entry]:
-        """By number, the newest first. Without those that have a reward but no tokens."""
+    def due(self) -> Iterator[tuple[int, Entry]]:
+        """With their numbers, the newest first. Without those that have a reward but no tokens.
+
+        A page at a time: a backlog may not fit in memory, and a long read holds up a sweep.
+        """
         with self._transaction():
-            now = time.time()
+            now, before = time.time(), sys.maxsize
         query = (
-            "SELECT number, model, due, is_silent, rating FROM answers"
-            " WHERE due <= ? AND (segment IS NOT NULL OR ?) ORDER BY number DESC"
+            "SELECT number, model, due, is_silent, rating FROM answers WHERE number < ?"
+            f" AND due <= ? AND (segment IS NOT NULL OR ?) ORDER BY number DESC LIMIT {_PAGE_ROWS}"
         )
-        with self._transaction("DEFERRED") as db:  # The server may write meanwhile.
-            rows = db.execute(query, (now, self._config.rewards.unrated is None))
-            return {number: Entry(*rest) for number, *rest in rows}
+        with_erased = self._config.rewards.unrated is None
+        while True:
+            with self._transaction("DEFERRED") as db:
+                rows = db.execute(query, (before, now, with_erased)).fetchall()
+            if not rows:
+                return
+            yield from ((number, Entry(*rest)) for number, *rest in rows)
+            before = rows[-1][0]
 
     def segment(self, number: int) -> Segment | None:
-        """None if it has been deleted."""
+        """None if it has been deleted or is damaged, which must not stop all later updates."""
         with self._transaction("DEFERRED") as db:
             row = db.execute("SELECT segment FROM answers WHERE number = ?", (number,)).fetchone()
         try:
             return Segment.model_validate_json(zlib.decompress(row[0])) if row and row[0] else None
         except (zlib.error, ValueError):
-            raise FarmError(f"{self.path}: answer {number} is damaged") from None
+            _log.warning("%s: answer %d is damaged, so it is left out", self.path, number)
+            return None
 
     def updates(self) -> list[Update]:
         with self._transaction("DEFERRED") as db:

@@ -32,8 +32,8 @@ _UNTRAINABLE = (
 class FeedbackWriter:
     """One thread does everything in order, so a rating always finds its answer."""
 
-    def __init__(self, log: FeedbackLog) -> None:
-        self._log = log
+    def __init__(self, config: RealtimeConfig) -> None:
+        self._log, self._max_tokens = FeedbackLog(config), config.max_tokens
         self._thread = ThreadPoolExecutor(1, "feedback")
         self._waiting_tokens = 0
         self._quiet_until: dict[str, float] = {}
@@ -42,7 +42,7 @@ class FeedbackWriter:
     @classmethod
     @asynccontextmanager
     async def open(cls, config: RealtimeConfig) -> AsyncIterator[Self]:
-        writer = cls(FeedbackLog(config))
+        writer = cls(config)
         sweeping = asyncio.create_task(writer._sweep())
         try:
             yield writer
@@ -55,6 +55,8 @@ class FeedbackWriter:
     def add(self, key: Key, entry: Entry, segment: Segment | None) -> None:
         if segment is None:
             self._lose("untrainable", _UNTRAINABLE)
+        elif len(segment.token_ids) > self._max_tokens:
+            self._lose("untrainable", "an answer was not recorded: it is over realtime.max_tokens")
         elif self._waiting_tokens > _MOST_WAITING_TOKENS:
             self._lose("dropped", "an answer was not recorded, as the disk is too slow")
         else:

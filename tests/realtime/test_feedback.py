@@ -8,12 +8,13 @@ import threading
 import time
 from contextlib import closing
 from random import Random
+from statistics import fmean
 
 import pytest
 
 from envfarm.config.realtime import RealtimeConfig
 from envfarm.errors import InputError
-from envfarm.serving import feedback, feedback_writer
+from envfarm.serving import feedback, feedback_log, feedback_writer
 from envfarm.serving.feedback_log import Entry, FeedbackLog, Update
 from realtime.rig import noise, segment_of, served
 from support import ROOT
@@ -39,21 +40,44 @@ async def test_a_rating_counts_once_even_across_a_restart(tmp_path, later):
         id_ = await client.ask(["a", "b", "c", "."])
         assert [await client.rate(id_, each) for each in ("up", "up", "down")] == [True, True, 409]
         assert await client.rate(id_, choice=4) == await client.rate("other") == 404
-        assert client.ratings == [("m", 0.25), ("m", 1)]
+        assert client.ratings == [("m", 1)]
     async with served(tmp_path) as client:
         assert [await client.rate(id_, each) for each in ("down", "up")] == [409, True]
         again = (client.rate(id_, "reject", choice=1) for _ in range(3))
         assert await asyncio.gather(*again) == [True] * 3
         assert client.ratings == [("m", 0)]
         with opened(tmp_path) as log:
-            assert not log.due()
+            assert not [*log.due()]
             later(601)
             assert await client.rate(id_, choice=2) == 404
             assert not log.rate((id_, 2), "up")
-            found = {
-                log.segment(n).token_ids[1]: (e.rating, e.is_silent) for n, e in log.due().items()
-            }
+            found = {log.segment(n).token_ids[1]: (e.rating, e.is_silent) for n, e in log.due()}
     assert found == {97: ("up", 0), 98: ("reject", 0), 99: (None, 0), 46: (None, 1)}
+
+
+async def test_silence_does_not_drown_scarce_ratings_at_the_gate(tmp_path):
+    """Half of the answers are silent and half are good, so the mean is midway between the two."""
+    async with served(tmp_path) as client:
+        for _ in range(20):
+            await client.rate(await client.ask(["a"] * 10, store=False))
+            await client.ask(["."] * 10, store=False)
+    assert fmean(reward for _, reward in client.ratings) == pytest.approx(0.625, abs=0.1)
+
+
+async def test_an_answer_that_is_too_long_is_not_recorded(tmp_path):
+    async with served(tmp_path, max_tokens=4) as client:
+        assert [await client.rate(await client.ask(each)) for each in ("abcd", "abc")] == [0, 1]
+        assert await client.counts() == {"recorded": 1, "dropped": 0, "untrainable": 1}
+
+
+def test_a_backlog_is_read_by_the_page_with_no_lock_in_between(tmp_path, monkeypatch):
+    monkeypatch.setattr(feedback_log, "_PAGE_ROWS", 2)
+    with opened(tmp_path) as log, opened(tmp_path) as other:
+        for n in range(7):
+            log.add((str(n), 0), Entry("m", time.time() - 1, False, "up"), segment_of(n, 1))
+        assert next(due := log.due())[0] == 7
+        other.spend([3], None)
+        assert [number for number, _ in due] == [6, 5, 4, 2, 1]
 
 
 async def test_nothing_is_kept_unless_both_sides_want_it(tmp_path, monkeypatch):
@@ -119,7 +143,7 @@ def test_the_oldest_answers_make_room(tmp_path):
     segment = noise(20_000)
     with opened(tmp_path, max_mib=1) as log:
         dropped = sum(log.add((str(n), 0), Entry("m", 0, False), segment) for n in range(30))
-        assert dropped and [*log.due()] == [*range(30, dropped, -1)]
+        assert dropped and [*dict(log.due())] == [*range(30, dropped, -1)]
     assert 0.9 < log.path.stat().st_size / 2**20 < 1.1
 
 
@@ -137,7 +161,7 @@ def test_what_is_of_no_more_use_is_erased(tmp_path, later, unrated):
         assert [*map(is_on_disk, blobs)] == [unrated is not None, False, True]
         later(8 * 86400)
         log.sweep()
-        assert not log.due() and not any(map(is_on_disk, blobs))
+        assert not [*log.due()] and not any(map(is_on_disk, blobs))
 
 
 def test_only_its_owner_can_read_the_record(tmp_path):
@@ -149,7 +173,7 @@ def test_only_its_owner_can_read_the_record(tmp_path):
 def test_format_1_opens_and_anything_else_is_refused(tmp_path):
     folder = shutil.copytree(ROOT / "tests/stored/realtime-1", tmp_path / "answers")
     with opened(folder) as log:
-        assert log.due() == {1: Entry("base", 1e9, False, "accept")}
+        assert dict(log.due()) == {1: Entry("base", 1e9, False, "accept")}
         assert log.segment(1) == segment_of(1, 2, 3)
         assert log.updates() == [Update("learned-0a1b2c3d", "base", "base")]
     with closing(sqlite3.connect(log.path)) as db:

@@ -3,18 +3,22 @@
 import asyncio
 import subprocess
 import sys
+import time
+from contextlib import closing
+from itertools import chain, repeat
 from random import Random
 from statistics import fmean
 
 import pytest
 
 from envfarm.config.realtime import RealtimeConfig
-from envfarm.errors import InputError
+from envfarm.errors import InputError, TrainerError
 from envfarm.realtime.learner import learn
 from envfarm.realtime.selection import select
 from envfarm.runs.handover import hand_over
-from envfarm.serving.feedback_log import Entry
+from envfarm.serving.feedback_log import Entry, FeedbackLog
 from realtime.counting import Counting, Site, save
+from realtime.rig import noise
 from serving.scripted import until
 from support import ROOT
 
@@ -88,6 +92,34 @@ async def test_what_happens_during_an_update_costs_no_answer(tmp_path, monkeypat
     assert site.candidates()[-1] == ([1, 2, 3, 4] if meanwhile == "submission" else [3, 4])
 
 
+async def test_no_answer_stops_the_learner_for_good(tmp_path, monkeypatch, caplog):
+    site, step = Site(tmp_path, batch_size=9), Counting.step
+
+    async def with_little_memory(trainer, groups):
+        if any(len(each.segments[0].token_ids) > 50 for each in groups[0].episodes):
+            raise TrainerError("the trainer was killed by signal 9")
+        return await step(trainer, groups)
+
+    monkeypatch.setattr(Counting, "step", with_little_memory)
+    site.record(1, 2, 3)
+    with closing(FeedbackLog(site.config.realtime)) as log:
+        log.add(("long", 0), Entry("base", time.time() - 1, False, "up"), noise(99))
+        log._db.execute("UPDATE answers SET segment = x'00' WHERE number = 2")
+    with pytest.raises(TrainerError, match=r"signal 9; .* realtime.max_tokens below 99"):
+        await learn(site.config, once=True)
+    lower = site.config.realtime.model_copy(update={"max_tokens": 50})
+    await learn(site.config.model_copy(update={"realtime": lower}), once=True)
+    assert site.candidates() == [[1, 3]] and "answer 2 is damaged" in caplog.text
+
+
+def test_the_backlog_is_not_read_and_does_not_say_how_much_silence_to_keep():
+    newest = [Entry("m", 0, False, "up"), Entry("m", 0, True)] * 50
+    due = enumerate(chain(newest, repeat(Entry("m", 0, False), 1000)))
+    config = RealtimeConfig(dir="d", min_answers=2, max_answers=100)
+    assert [*select(due, {"m"}, config, Random(0)).rewards] == [*range(100)]
+    assert next(due)[0] == 100
+
+
 @pytest.mark.heavy
 def test_a_kill_anywhere_neither_loses_an_answer_nor_trains_on_one_twice(tmp_path):
     code = (
@@ -105,8 +137,9 @@ def test_scarce_ratings_do_not_move_the_threshold_of_silence(unrated):
         ratings = ["accept"] * round(200 * chance) + ["reject"] * round(200 * (1 - chance))
         due += [Entry("m", chance, False, each) for each in ratings + [None] * 800]
         due += [Entry("m", chance, True) for _ in range(1000)]
+    Random(0).shuffle(due)
     config = RealtimeConfig(dir="d", rewards={"unrated": unrated})
-    rewards = select(dict(enumerate(due)), {"m"}, config, Random(0)).rewards
+    rewards = select(enumerate(due), {"m"}, config, Random(0)).rewards
     baseline = fmean(rewards.values())
     for chance in chances[:2]:
         # The gradient of the logit of showing, by which one answer's log-prob changes by a half.
