@@ -28,7 +28,7 @@ from envfarm.realtime.selection import Selection, select
 from envfarm.runs.disk import writing
 from envfarm.runs.handover import hand_over, prepare, standing
 from envfarm.runs.lock import RunLock
-from envfarm.runs.releases import BASE
+from envfarm.runs.releases import BASE, Decision, Stage, deciding
 from envfarm.serving.feedback_log import FeedbackLog, Update
 
 _log = logging.getLogger(__name__)
@@ -57,13 +57,16 @@ async def learn(config: LearnConfig, once: bool = False) -> None:
             _log.info("learning from %s until Ctrl-C", log.path)
         await learner.update()
         while not once:
-            await asyncio.sleep(config.realtime.every_seconds)
+            await asyncio.gather(
+                asyncio.sleep(config.realtime.every_seconds), learner.gate_is_free()
+            )
             await learner.update()
 
 
 class _Learner:
     def __init__(self, config: LearnConfig, base: str, log: FeedbackLog, once: bool) -> None:
         self._config, self._base, self._log, self._once = config, base, log, once
+        self._make_trainer = plugins.load("trainers", "trainer", config.train.trainer)
         self._release, self._folder = Path(config.release.dir), log.path.with_name("learner")
         with writing(self._folder):
             self._folder.mkdir(0o700, exist_ok=True)
@@ -84,7 +87,7 @@ class _Learner:
 
     async def update(self) -> None:
         self._log.sweep()
-        if not await self._gate_is_free():
+        if not await self.gate_is_free():
             return
         lineage, settings = self.lineage(), self._config.realtime
         with writing(self._folder):
@@ -101,7 +104,7 @@ class _Learner:
             self._say(f"waiting for {settings.min_answers} answers with a reward", found, late)
             return
         update = await self._train(lineage, selection)
-        if update and not (await self._gate_is_free() and self.lineage().current == update.parent):
+        if update and not (await self.gate_is_free() and self.lineage().current == update.parent):
             _log.warning("the gate has moved on, so this update will be made anew")
             return
         self._log.spend(selection.spent, update)
@@ -125,7 +128,7 @@ class _Learner:
             lineage.checkpoint,
             skips_mismatch=True,
         )
-        trainer: Trainer = plugins.load("trainers", "trainer", config.train.trainer)(setup)
+        trainer: Trainer = self._make_trainer(setup)
         self._trainer, self._holds = trainer, lineage.current
         await trainer.open()
         return trainer
@@ -167,14 +170,26 @@ class _Learner:
         self._say(f"handed over {id_}")
         return id_
 
-    async def _gate_is_free(self) -> bool:
+    async def gate_is_free(self) -> bool:
         """Waits for that, but for a single update. A hand-over could displace another's."""
         while not standing(self._release).is_settled:
+            if self.lineage().orphans:
+                self._withdraw_orphans()
+                continue
             self._say("waiting for the gate to decide")
             if self._once:
                 return False
             await asyncio.sleep(min(self._config.realtime.every_seconds, _POLL_SECONDS))
         return True
+
+    def _withdraw_orphans(self) -> None:
+        """The gates passed what was rolled back, so they would let it return in its child."""
+        updates = self._log.updates()
+        with deciding(self._release) as (found, decisions):
+            for id_, parent in Lineage(self._folder, found, updates).orphans.items():
+                reason = f"it was trained from {parent}, which was rolled back"
+                decisions.append(Decision(candidate=id_, stage=Stage.ROLLED_BACK, reason=reason))
+                self._say(f"withdrew {id_}: {reason}")
 
     def _say(self, news: str, *details: str) -> None:
         if news != self._said:

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from envfarm.runs.releases import Standing
+from envfarm.runs.releases import GATES, Stage, Standing
 from envfarm.serving.feedback_log import Update
 
 
@@ -24,6 +24,11 @@ class Lineage:
         owed = (u for u in updates[-1:] if u.name not in ids and u.parent == self.current)
         self.owed = next((update for update in owed if (folder / update.name).is_dir()), None)
         """An update that is made, but not yet handed over."""
+        undone, open_ = standing.at(Stage.ROLLED_BACK), standing.at(Stage.WAITING, *GATES)
+        self.orphans = {
+            id_: u.parent for id_, u in self._made.items() if id_ in open_ and u.parent in undone
+        }
+        """Each candidate still to be decided whose parent was rolled back, with that parent."""
 
     def root_folder(self) -> Path | None:
         """None for the base. Another is copied, as the gate deletes it once it is old."""

@@ -13,9 +13,10 @@ import pytest
 
 from envfarm.config.realtime import RealtimeConfig
 from envfarm.errors import InputError, TrainerError
+from envfarm.realtime import learner
 from envfarm.realtime.learner import learn
 from envfarm.realtime.selection import select
-from envfarm.runs.handover import hand_over
+from envfarm.runs.handover import hand_over, standing
 from envfarm.serving.feedback_log import Entry, FeedbackLog
 from realtime.counting import Counting, Site, save
 from realtime.rig import noise
@@ -90,6 +91,23 @@ async def test_what_happens_during_an_update_costs_no_answer(tmp_path, monkeypat
         assert site.decide("rejected") == "0002-other"
     await learn(site.config, once=True)
     assert site.candidates()[-1] == ([1, 2, 3, 4] if meanwhile == "submission" else [3, 4])
+
+
+async def test_a_model_that_is_rolled_back_does_not_return_in_its_child(tmp_path, monkeypatch):
+    monkeypatch.setattr(learner, "_POLL_SECONDS", 0.01)
+    site = Site(tmp_path)
+    site.record(1, 2)
+    await learn(site.config, once=True)
+    first = site.decide("promoted")
+    site.record(3, 4)
+    learning = asyncio.create_task(learn(site.config))
+    await until(lambda: len(site.candidates()) == 2)
+    child = site.decide("sharing")
+    site.decide("rolled_back", first)
+    await until(lambda: standing(site.gate).is_settled)
+    assert f"trained from {first}" in standing(site.gate).latest[child].reason
+    learning.cancel()
+    await asyncio.wait([learning])
 
 
 async def test_no_answer_stops_the_learner_for_good(tmp_path, monkeypatch, caplog):
