@@ -76,7 +76,8 @@ async def test_damaged_is_stopped_better_is_promoted_and_slow_is_rolled_back(
         rolled_back = await fate(folder, slow)
         await serves_everyone(client, better)
 
-    held_out = {"held-out reward": "fail", "error rate": "noted", "time per token": "noted"}
+    errors = "pass" if gates == SMALL else "noted"
+    held_out = {"held-out reward": "fail", "error rate": errors, "time per token": "noted"}
     assert (damaged.stage, verdicts(damaged)) == (Stage.REJECTED, held_out)
     assert (damaged.evidence[0].candidate, damaged.evidence[0].current) == (0, 0.5)
     assert promoted.stage is Stage.PROMOTED and set(verdicts(promoted).values()) == {"pass"}
