@@ -12,8 +12,8 @@ from envfarm.serving.messages import MAX_TOOLS, SentMessage, SentTool, Shape, Te
 
 MAX_MESSAGES = 10_000
 MAX_CHOICES = 128
-# The sampler's thread encodes it for each choice, while no turn advances.
-MAX_PREDICTED_CHARACTERS = 500_000
+# The sampler's thread encodes it for each choice, while no turn advances. A byte can be a token.
+MAX_PREDICTED_BYTES = 500_000
 
 _TEXT_TOKENS = 16  # OpenAI's default for /v1/completions.
 _WITHOUT_EFFECT = {
@@ -103,8 +103,8 @@ class Body(Shape):
             None if self.seed is None else self.seed % 2**64 + (i << 64) for i in range(self.n)
         ]
         text = self.prediction.content if self.prediction else ""
-        if len(text) * self.n * prompts > MAX_PREDICTED_CHARACTERS:
-            cause = f"has over {MAX_PREDICTED_CHARACTERS:,} characters, counting it for each choice"
+        if len(text.encode()) * self.n * prompts > MAX_PREDICTED_BYTES:
+            cause = f"has over {MAX_PREDICTED_BYTES:,} bytes, counting it for each choice"
             raise _invalid("prediction", cause)
         shared = Decoding(max_tokens, self.temperature, self.top_p, tuple(self.stop))
         shared = replace(shared, logprobs=logprobs, prediction=text, store=self.store)

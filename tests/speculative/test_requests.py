@@ -42,6 +42,7 @@ def test_a_prediction_is_text_or_parts():
         {"prediction": content(3)},
         {"prediction": {"type": "file", "content": "a"}},
         {"prediction": content("a" * 125_001), "n": 2, "prompt": ["a", "b"]},
+        {"prediction": content("\N{NAZAR AMULET}" * 125_001)},
     ],
 )
 def test_a_bad_prediction_is_refused_by_name(fields):
