@@ -1,36 +1,37 @@
-"""Speculative against plain decoding on SmolLM2, in CPU seconds on one thread, with prefill."""
+"""Speculative against plain decoding on real models: CPU seconds on one thread, with prefill."""
 
 import argparse
 import asyncio
 import re
+import subprocess
 import sys
 import time
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from random import Random
-from typing import Any
 from unittest.mock import patch
 
-from benchmarks.apply.edits import Edit, read_edits
-from benchmarks.apply.sketches import Style, write_sketch
 from benchmarks.measure import verdict
 from envfarm.config import ModelConfig, Sampling
-from envfarm.harness.apply.assisted import merge_with
-from envfarm.harness.apply.refusals import Refusal
-from envfarm_trainer import guided
+from envfarm.policy.chat import ReplyCutOff
 from envfarm_trainer.completion import Completion
 from envfarm_trainer.decoding.prediction import Prediction
 from envfarm_trainer.engine import Engine
 from envfarm_trainer.judge import HfJudge
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+# Both of those often copy a file without its edit.
+REWRITER = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TARGET = 2
-FILE_BYTES = range(400, 1000)
-# A reply is cut off this far past the length of the right one, as a small model often loops.
-SPARE_TOKENS = 16
+FILE_BYTES, REPLY_TOKENS = range(600, 1000), 320
+FUNCTION = re.compile(r"^(?:async )?def (\w+)", re.MULTILINE)
+RENAME = (
+    "```python\n{text}```\n\nRename the function `{name}` to `{name}_v2` in this file."
+    " Change nothing else. Reply with the whole file, including its docstring and imports."
+)
 QUESTION = "Write a Python class for an LRU cache, with get and put."
 
 
@@ -64,55 +65,43 @@ def report(title: str, plain: Side, guessing: Side, target: float | None = None)
     )
 
 
-def steered_to(script: list[int]) -> Any:
-    """Every pass and draw is made, and then the token is replaced by the script's."""
-    draw = guided._draw
-    return patch.object(
-        guided, "_draw", lambda row, turn: (draw(row, turn), script[len(turn.token_ids)])[1]
-    )
+def small_files(revision: str) -> Iterator[tuple[str, str, str]]:
+    """The path, text and first function of each small module that has one, in order of path."""
+
+    def git(*words: str) -> str:
+        return subprocess.check_output(["git", *words], cwd=Path(__file__).parents[1], text=True)
+
+    for line in git("ls-tree", "-rl", revision, "envfarm").splitlines():
+        _, _, blob, size, path = line.split(maxsplit=4)
+        is_small = path.endswith(".py") and int(size) in FILE_BYTES
+        if is_small and (function := FUNCTION.search(text := git("cat-file", "blob", blob))):
+            yield path, text, function[1]
 
 
-def kind_of(answer: str, edit: Edit) -> str:
-    """Forgives white space, a fence, the prompt's tags and whatever follows the file's."""
-    text = re.sub(r"<file-\w+>|</file-.*|```\w*|<\|im_end\|>", "", answer, flags=re.DOTALL)
-    kinds = {"the edited file": edit.after, "a pure copy": edit.before}
-    matches = (kind for kind, data in kinds.items() if data.decode().split() == text.split())
-    return next(matches, "neither")
+async def rewrite(judge: HfJudge, side: Side, request: str, prediction: str) -> str:
+    """The call that `apply` makes of its model."""
+    messages = [{"role": "user", "content": request}]
+    with side.timing(judge._engine), suppress(ReplyCutOff):
+        return (await judge.complete(messages, temperature=0, prediction=prediction)).text
+    return ""
 
 
-async def rewrite(judge: HfJudge, edits: list[Edit], is_steered: bool) -> bool:
-    engine, plain, guessing = judge._engine, Side(), Side()
-    kinds, applied = Counter[str](), 0
-    for edit in edits:
-        sketch, before = write_sketch(edit, Style(), seed=0).text, (plain.seconds, guessing.seconds)
-        script = [*engine.chat.tokenizer.encode(edit.after.decode()), engine.chat.end_of_turn]
-        engine._max_tokens = judge._max_tokens = len(script) + SPARE_TOKENS
-        for side in (plain, guessing):
-            with (
-                patch.object(Prediction, "of", return_value=None)
-                if side is plain
-                else nullcontext(),
-                steered_to(script) if is_steered else nullcontext(),
-                side.timing(engine),
-                suppress(Refusal),
-            ):
-                merged = await merge_with(judge, edit.path, edit.before, sketch)
-                applied += side is guessing and merged.data == edit.after
-        kinds[kind := kind_of(engine.chat.decode(guessing.answers[-1]), edit)] += 1
-        ratio = (plain.seconds - before[0]) / (guessing.seconds - before[1])
-        print(f"     {edit.path}: {len(plain.answers[-1])} tokens, {kind}, {ratio:.2f}", flush=True)
-    print(f"     {dict(kinds)}; apply made the commit's edit in {applied} of {len(edits)}")
-    title = "steered to the commits' files" if is_steered else "the model's own answers"
-    return report(f"apply, {title}", plain, guessing, TARGET)
-
-
-async def rewrites(model: str, edits: list[Edit]) -> list[bool]:
-    judge = HfJudge(model, ModelConfig(spec=f"hf:{model}", threads=1))
+async def rewrites(model: str, files: list[tuple[str, str, str]]) -> list[bool]:
+    judge = HfJudge(model, ModelConfig(spec=f"hf:{model}", threads=1, max_tokens=REPLY_TOKENS))
+    plain, guessing, results = Side(), Side(), []
     await judge.open()
     try:
-        return [await rewrite(judge, edits, is_steered) for is_steered in (False, True)]
+        for path, text, name in files:
+            request, before = RENAME.format(text=text, name=name), (plain.seconds, guessing.seconds)
+            await rewrite(judge, plain, request, prediction="")
+            answer = await rewrite(judge, guessing, request, prediction=text)
+            edited = re.sub(rf"\b{name}\b", f"{name}_v2", text)
+            ratio = (plain.seconds - before[0]) / (guessing.seconds - before[1])
+            claim = f"{path}: the answer is exactly the edited file; {ratio:.2f} times plain"
+            results.append(verdict(claim, answer.strip() == f"```python\n{edited}```"))
     finally:
         await judge.close()
+    return [*results, report("rewrites, with the file as the text", plain, guessing, TARGET)]
 
 
 def drafts(tokens: int) -> list[bool]:
@@ -145,21 +134,16 @@ def drafts(tokens: int) -> list[bool]:
 
 def main() -> bool:
     parser = argparse.ArgumentParser("python -m benchmarks.speculative", description=__doc__)
-    parser.add_argument("--only", choices=["apply", "drafts"])
-    parser.add_argument("--model", default=SMALL, help="the apply model")
-    parser.add_argument("--repository", type=Path, default=Path(__file__).parents[1])
-    parser.add_argument("--revision", default="c499b5d", help="the newest commit to use")
-    parser.add_argument("--edits", type=int, default=3, help="the newest, of small Python files")
+    parser.add_argument("--only", choices=["rewrites", "drafts"])
+    parser.add_argument("--model", default=REWRITER, help="the one that rewrites")
+    parser.add_argument("--revision", default="c499b5d", help="the commit whose files it rewrites")
+    parser.add_argument("--files", type=int, default=3, help="how many, from the first by path")
     parser.add_argument("--tokens", type=int, default=40, help="of each answer with a draft model")
     options, results = parser.parse_args(), []
     if options.only != "drafts":
-        edits = [
-            edit
-            for edit in read_edits(options.repository, options.revision, commits=150)[0]
-            if edit.path.endswith(".py") and {len(edit.before), len(edit.after)} <= {*FILE_BYTES}
-        ]
-        results += asyncio.run(rewrites(options.model, edits[: options.edits]))
-    if options.only != "apply":
+        files = [*islice(small_files(options.revision), options.files)]
+        results += asyncio.run(rewrites(options.model, files))
+    if options.only != "rewrites":
         results += drafts(options.tokens)
     return all(results)
 
