@@ -138,7 +138,7 @@ def main() -> bool:
     parser.add_argument("--model", default=REWRITER, help="the one that rewrites")
     parser.add_argument("--revision", default="c499b5d", help="the commit whose files it rewrites")
     parser.add_argument("--files", type=int, default=3, help="how many, from the first by path")
-    parser.add_argument("--tokens", type=int, default=40, help="of each answer with a draft model")
+    parser.add_argument("--tokens", type=int, default=24, help="of each answer with a draft model")
     options, results = parser.parse_args(), []
     if options.only != "drafts":
         files = [*islice(small_files(options.revision), options.files)]
