@@ -1,7 +1,8 @@
 """Stops a VM in the middle of a call, while its run yields.
 
 A lower priority would not do: Linux shares the CPUs out by session and cgroup before it looks at
-that. The guest's clock runs on, so a call is stopped only briefly, and then it may finish.
+that. A guest whose clock stops with it cannot tell, so it waits for the whole hold. Any other is
+stopped only briefly, and then its call may finish.
 """
 
 import asyncio
@@ -10,25 +11,43 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Protocol
 
+from envfarm.errors import FarmError
+from envfarm.farm.backends.protocol import Machine, Pausable
 from envfarm.yielding import Hold
 
 MOST_SECONDS = 2.0
 
 
+class Braked(Protocol):
+    def machine_to_stop(self) -> Machine | None: ...
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether something outside is connected to it, whose clock would run on."""
+
+    def after_a_pause(self) -> None: ...
+
+
 class Brake:
-    def __init__(self, hold: Hold, pid: Callable[[], int | None]) -> None:
-        """`pid` gives the VMM, unless it is not to be stopped now."""
-        self._hold, self._pid = hold, pid
+    def __init__(self, hold: Hold, vm: Braked) -> None:
+        self._hold, self._vm = hold, vm
         self._calls = 0
         self._listening = ExitStack()
         self._banked = self._limit = self._since = 0.0
-        self._stopped: tuple[int, asyncio.TimerHandle] | None = None
+        self._let_go: Callable[[], None] | None = None
+        self._pauses: set[asyncio.Task[None]] = set()
 
     @property
     def seconds(self) -> float:
         """How long the VM has been stopped, in all."""
-        return self._banked + (time.monotonic() - self._since if self._stopped else 0.0)
+        return self._banked + (time.monotonic() - self._since if self._let_go else 0.0)
+
+    @property
+    def is_pausing(self) -> bool:
+        """Until the guest goes on, which is a little after `release`."""
+        return bool(self._pauses)
 
     @contextmanager
     def during_a_call(self) -> Iterator[None]:
@@ -45,17 +64,44 @@ class Brake:
                 self._listening.close()
 
     def release(self) -> None:
-        if self._stopped:
-            (pid, timer), self._banked, self._stopped = self._stopped, self.seconds, None
-            timer.cancel()
-            _send(pid, signal.SIGCONT)
+        if let_go := self._let_go:
+            self._banked, self._let_go = self.seconds, None
+            let_go()
 
     def _follow(self, is_held: bool) -> None:
         self.release()
-        if is_held and (left := self._limit - self.seconds) > 0 and (pid := self._pid()):
-            _send(pid, signal.SIGSTOP)
+        if is_held and (machine := self._vm.machine_to_stop()):
             self._since = time.monotonic()
-            self._stopped = pid, asyncio.get_running_loop().call_later(left, self.release)
+            if isinstance(machine, Pausable) and not self._vm.is_pinned:
+                self._let_go = self._pause(machine)
+            elif (left := self._limit - self.seconds) > 0:
+                self._let_go = self._stop(machine.pid, left)
+
+    def _pause(self, machine: Pausable) -> Callable[[], None]:
+        released = asyncio.Event()
+
+        async def pause() -> None:
+            try:
+                # The call under way finds out that the VMM is lost, and whose fault it is.
+                with suppress(FarmError):
+                    async with machine.paused():
+                        await released.wait()
+            finally:
+                self._pauses.remove(task)
+            self._vm.after_a_pause()
+
+        self._pauses.add(task := asyncio.create_task(pause()))
+        return released.set
+
+    def _stop(self, pid: int, seconds: float) -> Callable[[], None]:
+        _send(pid, signal.SIGSTOP)
+        timer = asyncio.get_running_loop().call_later(seconds, self.release)
+
+        def go_on() -> None:
+            timer.cancel()
+            _send(pid, signal.SIGCONT)
+
+        return go_on
 
 
 def _send(pid: int, number: int) -> None:

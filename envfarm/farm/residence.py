@@ -48,7 +48,7 @@ class Residence:
         self._budget, self._cpu, self._forecast = terms.budget, terms.cpu, terms.forecast
         self._can_freeze = terms.can_freeze
         self._hold = yielding.hold()
-        self._brake = Brake(self._hold, self._pid_to_stop)
+        self._brake = Brake(self._hold, self)
         self._calls = self._pins = 0
         self._guest_is_busy = False
         self._parked_at: float | None = None
@@ -98,12 +98,26 @@ class Residence:
         """Holds the VM in memory and running, with no CPU slot."""
         self._pins += 1
         try:
+            if self._brake.is_pausing:
+                self._brake.release()
             await self._come_back()
             self._unpark()
             yield
         finally:
             self._pins -= 1
             self._rest_soon()
+
+    @property
+    def is_pinned(self) -> bool:
+        return self._pins > 0
+
+    def machine_to_stop(self) -> Machine | None:
+        may_stop = self._can_freeze and self.may_park and self.line.is_connected
+        return self.line.machine if may_stop else None
+
+    def after_a_pause(self) -> None:
+        self.line.clock_is_stale = True
+        self._rest_soon()
 
     def evict(self) -> None:
         if self.is_spare:
@@ -164,7 +178,8 @@ class Residence:
 
     def _rest(self) -> None:
         self._rest_timer = None
-        is_wanted = self._calls or self._pins or self._guest_is_busy or not self.may_park
+        is_in_use = self._calls or self._pins or self._brake.is_pausing
+        is_wanted = is_in_use or self._guest_is_busy or not self.may_park
         if self._can_freeze and not (is_wanted or self._away or self._parked_at or self.line.lost):
             self._signal(signal.SIGSTOP)
             self._parked_at = time.monotonic()
@@ -190,10 +205,6 @@ class Residence:
         self._brake.release()
         if self._parked_at and not self.line.lost:
             self._signal(signal.SIGCONT)
-
-    def _pid_to_stop(self) -> int | None:
-        may_stop = self._can_freeze and self.may_park and self.line.is_connected
-        return self.line.machine.pid if may_stop else None
 
     def _unpark(self) -> None:
         self.line.check()

@@ -6,10 +6,11 @@ except `is_running`, `blame` and `close`.
 """
 
 import socket
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from enum import Flag, auto
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from envfarm.errors import FarmError, GuestError
 from envfarm.farm.images import Image
@@ -73,6 +74,14 @@ class Machine(Protocol):
 
     async def close(self) -> None:
         """Ends the guest and removes its files, even if this is cancelled or repeated."""
+
+
+@runtime_checkable
+class Pausable(Protocol):
+    """A machine that can stop its guest's clock as well."""
+
+    def paused(self) -> AbstractAsyncContextManager[None]:
+        """It may be entered at any time. The machine's other methods wait for it, but `close`."""
 
 
 class Backend(Protocol):

@@ -9,8 +9,8 @@ disk      this guest's own layer
 
 import asyncio
 import socket
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from envfarm.errors import FarmError, GuestError
@@ -32,6 +32,8 @@ class QemuMachine:
         self._argv = argv
         self._scratch = scratch
         self._folder = scratch.path
+        # A pause that ended during a snapshot would let the guest change under it.
+        self._stops = asyncio.Lock()
 
     @property
     def pid(self) -> int:
@@ -97,13 +99,14 @@ class QemuMachine:
 
     async def save(self, folder: Path, lasting: bool) -> None:
         layers = self._layers()
-        try:
-            await self._freeze(folder)
-            await asyncio.to_thread(
-                sparse.copy, self._folder / "disk", folder / f"disk-{len(layers)}"
-            )
-        finally:
-            await self._qemu.monitor.call("cont")
+        async with self._stops:
+            try:
+                await self._freeze(folder)
+                await asyncio.to_thread(
+                    sparse.copy, self._folder / "disk", folder / f"disk-{len(layers)}"
+                )
+            finally:
+                await self._qemu.monitor.call("cont")
         for layer in layers:
             (folder / layer).hardlink_to(self._folder / layer)
         if lasting or (folder / "pages").stat().st_size > _MOST_UNSHARED_BYTES:
@@ -114,15 +117,27 @@ class QemuMachine:
             await host.run([host.require("fallocate"), "--dig-holes", folder / "memory"])
 
     async def hibernate(self) -> None:
-        try:
-            await self._freeze(self._folder)
-        except BaseException:
-            for name in ("devices", "pages"):
-                (self._folder / name).unlink(missing_ok=True)
-            with suppress(FarmError):
-                await self._qemu.monitor.call("cont")
-            raise
-        await self._qemu.end()
+        async with self._stops:
+            try:
+                await self._freeze(self._folder)
+            except BaseException:
+                for name in ("devices", "pages"):
+                    (self._folder / name).unlink(missing_ok=True)
+                with suppress(FarmError):
+                    await self._qemu.monitor.call("cont")
+                raise
+            await self._qemu.end()
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        async with self._stops:
+            await self._qemu.monitor.call("stop")
+            try:
+                yield
+            finally:
+                # In any other state it had stopped by itself, and `blame` must find that.
+                if await self._qemu.status() == "paused":
+                    await self._qemu.monitor.call("cont")
 
     async def _freeze(self, folder: Path) -> None:
         """Stopping the guest also brings its disk's file up to date."""
@@ -141,10 +156,12 @@ class QemuMachine:
         """QEMU pauses the guest before it can see a failure of the host."""
 
     async def is_running(self) -> bool:
-        return await self._qemu.is_running()
+        async with self._stops:
+            return await self._qemu.is_running()
 
     async def blame(self, symptom: str) -> GuestError | FarmError:
-        return await self._qemu.blame(symptom)
+        async with self._stops:
+            return await self._qemu.blame(symptom)
 
     async def close(self) -> None:
         try:
