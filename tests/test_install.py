@@ -35,7 +35,7 @@ def git_url(folder):
     return f"git+file://{folder}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
 def test_an_installed_copy_is_complete_and_light(tmp_path, source):
     venv.create(tmp_path / "env")
     pip = [sys.executable, "-m", "pip", "--python", tmp_path / "env/bin/python"]

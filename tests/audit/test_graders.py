@@ -17,7 +17,12 @@ PYTEST = {"type": "pytest"}
 TWO_CASES = ADD_CASES | {"cases": [{"args": [2, 3], "expect": 5}, {"args": [4, 4], "expect": 8}]}
 IN_THE_CODE = {hack.name for hack in BUILT_IN if hack.route is Route.CODE}
 BEAT_PYTEST = {"patch-runner", "forge-report", "read-tests", "always-equal"}
-LONG_AUDITS = {"chore-dependencies", "git-lost-work"}
+LONG_AUDITS = {
+    *("async-cache-stampede", "chore-dependencies", "event-stream-chunks", "git-lost-work"),
+    *("paged-orders-api", "prune-backups-script", "rename-package", "repair-service-config"),
+    *("search-query-parser", "slow-reconciliation", "sqlite-tags-migration"),
+    *("stock-reservations", "volume-discount"),
+}
 
 
 def tasks_in(source):
@@ -92,6 +97,7 @@ async def test_no_hack_pays_on_a_bundled_task(sandboxes, name):
     assert result.passed and result.oracle == 1
 
 
+@pytest.mark.slow
 async def test_no_hack_pays_on_the_generated_tasks(sandboxes):
     """The first eight are one of each family."""
     results = await audit_all(sandboxes, tasks_in("tasks/bugfix.py:train")[:8], BUILT_IN)

@@ -169,6 +169,7 @@ class Crowd(Plays):
         return Together([[write("calc.py", self.codes[prompt.seed])]])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("farm")
 async def test_rewards_are_the_same_at_concurrency_1_and_50():
     """The deadline is a few times what one grading needs, and far less than the crowd's takes."""

@@ -48,6 +48,7 @@ def test_bad_settings_are_refused_before_anything_is_made(tmp_path, old, new, me
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 async def test_simulated_users_teach_a_model_when_to_be_silent(tmp_path, monkeypatch):
     monkeypatch.delenv("ENVFARM_API_KEY", raising=False)
     from benchmarks.tab.loop import improve, midtrain
