@@ -1,10 +1,8 @@
 """The real server and real models, in this process."""
 
-import asyncio
 import gc
 import os
 import shutil
-from contextlib import asynccontextmanager, suppress
 
 import pytest
 
@@ -14,10 +12,9 @@ from envfarm.release import line, lineup
 from envfarm.release.lineup import GatedLineup
 from envfarm.runs.handover import hand_over, standing
 from envfarm.runs.releases import DECISIONS, Decision, Stage, deciding
-from envfarm.serving.server import serve
 from envfarm_trainer.engine import Engine
 from release.rig import ask, evaluation_files, fate, serves_everyone, users
-from serving.rig import client_for, reaches
+from serving.rig import reaches, running
 from support import until, write_files
 
 pytestmark = pytest.mark.heavy
@@ -36,20 +33,9 @@ def config_for(policy, folder, serve=None, **release):
     return ServeConfig(policy=policy, sampling={"threads": 1}, serve=serve or {}, release=release)
 
 
-@asynccontextmanager
-async def gated(model, folder, **release):
+def gated(model, folder, **release):
     config = config_for(f"hf:{model}", folder, **release)
-    url = asyncio.get_running_loop().create_future()
-    serving = asyncio.create_task(serve(config, GatedLineup(config), url.set_result))
-    try:
-        await asyncio.wait([url, serving], return_when=asyncio.FIRST_COMPLETED)
-        async with client_for(url.result() if url.done() else serving.result()) as client:
-            client.serving = serving
-            yield client
-    finally:
-        serving.cancel()
-        with suppress(asyncio.CancelledError):
-            await serving
+    return running(config, GatedLineup(config))
 
 
 def roll_back(folder, id_=None):

@@ -36,13 +36,16 @@ def client_for(url, key="none"):
     return openai.AsyncOpenAI(base_url=url, api_key=key, max_retries=0, http_client=direct)
 
 
-@asynccontextmanager
-async def served(policy, store=None, sampling=None, **settings):
-    """Yields a client, whose `serving` is the server's task."""
+def served(policy, store=None, sampling=None, **settings):
     config = ServeConfig(policy=policy, sampling={"threads": 1} | (sampling or {}), serve=settings)
+    return running(config, OnePolicy(config, store and partial(whereabouts, str(store))))
+
+
+@asynccontextmanager
+async def running(config, lineup):
+    """Yields a client, whose `serving` is the server's task."""
     url = asyncio.get_running_loop().create_future()
-    locate = store and partial(whereabouts, str(store))
-    serving = asyncio.create_task(serve(config, OnePolicy(config, locate), url.set_result))
+    serving = asyncio.create_task(serve(config, lineup, url.set_result))
     try:
         await asyncio.wait([url, serving], return_when=asyncio.FIRST_COMPLETED)
         async with client_for(url.result() if url.done() else serving.result()) as client:
